@@ -1,0 +1,96 @@
+"""Input checks. Each error names the argument, what came and what is needed."""
+
+import math
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def check_shape(name: str, x: Tensor, layout: str, **sizes: int) -> None:
+    """Require a tensor with the axes of `layout`, such as `"B T H D"`, and the given sizes."""
+    axes = layout.split()
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor [{', '.join(axes)}], got {type(x).__name__}")
+    if x.ndim != len(axes) or any(x.shape[axes.index(axis)] != n for axis, n in sizes.items()):
+        needed = ", ".join(f"{axis}={sizes[axis]}" if axis in sizes else axis for axis in axes)
+        raise ValueError(f"{name} must have shape [{needed}], got {list(x.shape)}")
+
+
+def check_dtype(name: str, x: Tensor, allowed: tuple[torch.dtype, ...]) -> None:
+    """Require one of the allowed dtypes."""
+    if x.dtype not in allowed:
+        raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, got {x.dtype}")
+
+
+def check_same_device(**tensors: Tensor | None) -> None:
+    """Require all the tensors that are given to be on the first one's device."""
+    (first, lead), *others = [(name, x) for name, x in tensors.items() if x is not None]
+    for name, x in others:
+        if x.device != lead.device:
+            raise ValueError(f"{name} must be on {first}'s device, {lead.device}, got {x.device}")
+
+
+def check_head_groups(heads: int, kv_heads: int) -> None:
+    """Require the query heads to divide evenly among the KV heads."""
+    if heads < 1 or kv_heads < 1 or heads % kv_heads:
+        raise ValueError(
+            "the number of query heads must be a positive multiple of the number of KV heads, "
+            f"got {heads} and {kv_heads}"
+        )
+
+
+def check_head_size(name: str, x: Tensor, limit: int = 256) -> None:
+    """Require a last axis that the GPU kernels can take. The CPU path takes any but 0."""
+    size = x.shape[-1]
+    if size == 0 or (x.is_cuda and (size % 8 or size > limit)):
+        raise ValueError(
+            f"{name}'s head size must be a multiple of 8 from 8 to {limit}, got {size}"
+        )
+
+
+def check_values(holds: Tensor, message: str, values: Tensor) -> None:
+    """Require `holds` everywhere, without a host sync: raise on the CPU, assert on a device."""
+    if holds.device.type != "cpu" or torch.compiler.is_compiling():
+        torch._assert_async(holds.all(), message)
+    elif not holds.all():
+        raise ValueError(f"{message}, got {values}")
+
+
+def resolve_scale(name: str, scale: float | None, head_size: int) -> float:
+    """Return the softmax scale, which defaults to `head_size`^-½."""
+    if scale is None:
+        return float(head_size**-0.5)
+    if not isinstance(scale, (float, int, Real)):
+        raise TypeError(f"{name} must be a number or None, got {type(scale).__name__}")
+    if not -math.inf < scale < math.inf:
+        raise ValueError(f"{name} must be finite, got {scale}")
+    return float(scale)
+
+
+def to_working_dtype(**tensors: Tensor) -> list[Tensor]:
+    """Apply autocast, then require one device and one dtype that this device computes in."""
+    check_same_device(**tensors)
+    first, lead = next(iter(tensors.items()))
+    for name, x in tensors.items():
+        check_dtype(name, x, FLOAT_DTYPES)
+    device = lead.device.type
+    if device not in ("cpu", "cuda", "meta"):
+        raise ValueError(f"{first} must be on the CPU or a CUDA device, got {lead.device}")
+    if device != "meta" and torch.is_autocast_enabled(device):
+        dtype = torch.get_autocast_dtype(device)
+        tensors = {n: x if x.dtype == torch.float64 else x.to(dtype) for n, x in tensors.items()}
+    dtype = tensors[first].dtype
+    for name, x in tensors.items():
+        if x.dtype != dtype:
+            raise TypeError(f"{name} must have {first}'s dtype, {dtype}, got {x.dtype}")
+    if device == "cuda" and dtype not in HALF_DTYPES:
+        raise TypeError(
+            f"{first} must be bfloat16 or float16 on CUDA, got {dtype}: cast "
+            f"{', '.join(tensors)} with .bfloat16(), or call with float32 under torch.autocast"
+        )
+    return list(tensors.values())

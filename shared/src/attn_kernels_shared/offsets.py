@@ -1,0 +1,81 @@
+"""Offsets of packed sequences: sequence n is tokens `offsets[n]` up to `offsets[n + 1]`.
+
+Offsets start at 0 and never fall. Tokens past the last offset are padding.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .checks import INDEX_DTYPES, check_dtype, check_shape, check_values
+
+
+def _check_form(name: str, offsets: Tensor) -> None:
+    check_shape(name, offsets, "N+1")
+    check_dtype(name, offsets, INDEX_DTYPES)
+    if offsets.shape[0] == 0:
+        raise ValueError(f"{name} must hold at least its leading 0, got an empty tensor")
+
+
+def lengths_from_offsets(offsets: Tensor) -> Tensor:
+    """Turn `[N+1]` offsets into `[N]` lengths."""
+    _check_form("offsets", offsets)
+    return offsets.diff()
+
+
+def offsets_from_lengths(lengths: Tensor) -> Tensor:
+    """Turn `[N]` lengths into int32 `[N+1]` offsets."""
+    check_shape("lengths", lengths, "N")
+    check_dtype("lengths", lengths, INDEX_DTYPES)
+    ends = lengths.cumsum(0)
+    fits = (lengths >= 0) & (ends < 2**31)
+    check_values(fits, "lengths must not be negative, and must sum to under 2^31", lengths)
+    return F.pad(ends, (1, 0)).int()
+
+
+def send(name: str, x: Tensor, device: torch.device) -> Tensor:
+    """Bring a small tensor from the CPU to `device` without blocking."""
+    if x.device == device:
+        return x
+    if x.device.type != "cpu":
+        raise ValueError(f"{name} must be on the CPU or on {device}, got {x.device}")
+    if device.type == "cuda" and not torch.compiler.is_compiling():
+        if torch.cuda.is_current_stream_capturing():
+            raise ValueError(f"{name} must be on {device} while a CUDA graph is captured, got cpu")
+        # Always a copy, even of pinned memory: the caller may refill theirs before it is read.
+        x = torch.empty(x.shape, dtype=x.dtype, device="cpu", pin_memory=True).copy_(x)
+    return x.to(device, non_blocking=True)
+
+
+def prepare_offsets(
+    offsets: Tensor, total_tokens: int, device: torch.device, name: str = "offsets"
+) -> Tensor:
+    """Check a caller's offsets and return them as contiguous int32 on `device`, with no sync.
+
+    Raises:
+        TypeError, ValueError: For a wrong shape, dtype or device. Wrong values raise ValueError
+            when `offsets` is on the CPU, and trip a device assertion otherwise.
+    """
+    _check_form(name, offsets)
+    # An offset lies between the one before it and the token count. The first has only 0 left.
+    ceiling = torch.full_like(offsets, total_tokens)
+    ceiling[:1].zero_()
+    in_order = offsets == offsets.clamp(F.pad(offsets[:-1], (1, 0)), ceiling)
+    message = f"{name} must start at 0, never fall, and end at or before the number of tokens"
+    check_values(in_order, message, offsets)
+    return send(name, offsets.int().contiguous(), device)
+
+
+def prepare_token_indices(offsets: Tensor, total_tokens: int | None = None) -> Tensor:
+    """Give each token its sequence and its position in it, as int32 `[T,2]`.
+
+    `[0,2,2,4]` gives `[[0,0],[0,1],[2,0],[2,1]]`. Padding past the last offset counts as one
+    more sequence, numbered N. Leaving `total_tokens` out reads it from `offsets`, which syncs.
+    """
+    _check_form("offsets", offsets)
+    if total_tokens is None:
+        total_tokens = int(offsets[-1])
+    offsets = prepare_offsets(offsets, total_tokens, offsets.device)
+    tokens = torch.arange(total_tokens, dtype=torch.int32, device=offsets.device)
+    sequence = torch.bucketize(tokens, offsets, right=True, out_int32=True) - 1
+    return torch.stack([sequence, tokens - offsets[sequence]], dim=1)

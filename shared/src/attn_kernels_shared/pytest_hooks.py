@@ -1,0 +1,71 @@
+"""The pytest set-up of every package. Each `conftest.py` imports all of this module."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from .dispatch import interpreting
+from .testing import subprocess_env
+
+__all__ = ["device", "dtype", "pytest_configure", "pytest_runtest_setup", "run_pytest"]
+
+_MARKERS = (
+    "gpu: needs a CUDA GPU",
+    "interpreted: is also run through the Triton kernels, under TRITON_INTERPRET=1",
+    "compiles: compiles kernels for GPUs that need not be there",
+)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    for marker in _MARKERS:
+        config.addinivalue_line("markers", marker)
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        max_examples=8 if interpreting() else 25,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("gpu") and (interpreting() or not torch.cuda.is_available()):
+        pytest.skip("needs a CUDA GPU")
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request: pytest.FixtureRequest) -> str:
+    """Each device in turn."""
+    return str(request.param)
+
+
+@pytest.fixture
+def dtype(device: str) -> torch.dtype:
+    """The half precision that the device is usually run in. The interpreter has no bf16."""
+    return torch.float16 if interpreting() else torch.bfloat16
+
+
+@pytest.fixture
+def run_pytest(request: pytest.FixtureRequest) -> Callable[..., str]:
+    """Run tests of the calling test's folder in a child process, and require them to pass."""
+
+    def run(*args: str, launcher: tuple[str, ...] = (), **env: str) -> str:
+        folder = str(Path(request.path).parent)
+        command = [*launcher, sys.executable, "-m", "pytest", "-q", "-o", "pythonpath=", folder]
+        child = subprocess.run(
+            [*command, *args], env=subprocess_env(**env), capture_output=True, text=True
+        )
+        assert child.returncode == 0, child.stdout[-6000:] + child.stderr[-2000:]
+        return child.stdout
+
+    return run

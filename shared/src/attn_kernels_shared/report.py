@@ -1,0 +1,78 @@
+"""Make a README's tables and plot from a benchmark's JSON."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+Row = dict[str, Any]
+"""One measurement: a "case", an "implementation", and a figure under each other column name."""
+
+
+def _cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
+    return str(value)
+
+
+def markdown_table(rows: list[Row]) -> str:
+    """Lay out rows, naming each case once."""
+    columns = list(dict.fromkeys(column for row in rows for column in row))
+    lines = [columns, ["---"] * len(columns)]
+    previous = None
+    for row in rows:
+        shown = {**row, "case": ""} if row["case"] == previous else row
+        lines.append([_cell(shown.get(column, "")) for column in columns])
+        previous = row["case"]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def fill_readme(text: str, results: dict[str, Any]) -> str:
+    """Rewrite what stands between `<!-- NAME -->` and `<!-- /NAME -->`, for each suite's name."""
+    blocks = {name: markdown_table(rows) for name, rows in results["suites"].items()}
+    versions = (v if k == "gpu" else f"{k} {v}" for k, v in results["environment"].items())
+    blocks["environment"] = f"Measured on {', '.join(versions)}."
+    for name, block in blocks.items():
+        span = re.search(f"<!-- {name} -->\n(.*?)<!-- /{name} -->", text, re.DOTALL)
+        if span is None:
+            raise ValueError(f"the README needs the lines <!-- {name} --> and <!-- /{name} -->")
+        text = f"{text[: span.start(1)]}{block}\n{text[span.end(1) :]}"
+    return text
+
+
+def plot(rows: list[Row], column: str, title: str, path: Path) -> None:
+    """Draw one group of bars per case, on a logarithmic axis."""
+    from matplotlib.figure import Figure
+
+    rows = [row for row in rows if column in row]
+    cases = list(dict.fromkeys(row["case"] for row in rows))
+    names = list(dict.fromkeys(row["implementation"] for row in rows))
+    figure = Figure(figsize=(8, 1.2 + 0.22 * len(cases) * len(names)), layout="constrained")
+    axes, height = figure.subplots(), 0.85 / len(names)
+    for rank, name in enumerate(names):
+        own = [row for row in rows if row["implementation"] == name]
+        places = [cases.index(row["case"]) + (rank - (len(names) - 1) / 2) * height for row in own]
+        bars = axes.barh(places, [row[column] for row in own], height, label=name)
+        axes.bar_label(bars, [_cell(row[column]) for row in own], padding=2, fontsize=8)
+    axes.set_yticks(range(len(cases)), cases)
+    axes.set(xscale="log", xlabel=f"{column} (log scale)", title=title)
+    axes.margins(x=0.1, y=0.02)
+    axes.invert_yaxis()
+    figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
+    figure.savefig(path, dpi=110)
+
+
+def write_report(results: dict[str, Any], stored: Path, suite: str, column: str) -> None:
+    """Store `results` in a package's `benchmarks` folder, and refresh its README and plot."""
+    if stored.exists():
+        earlier = json.loads(stored.read_text())
+        missing = set(earlier["suites"]) - set(results["suites"])
+        if missing and earlier["environment"] != results["environment"]:
+            raise ValueError(f"results from another set-up must cover {sorted(missing)} too")
+        results = {**results, "suites": {**earlier["suites"], **results["suites"]}}
+    readme = stored.parents[1] / "README.md"
+    readme.write_text(fill_readme(readme.read_text("utf-8"), results), "utf-8")
+    stored.write_text(json.dumps(results, indent=1) + "\n")
+    plot(
+        results["suites"][suite], column, results["environment"]["gpu"], stored.with_suffix(".png")
+    )

@@ -1,0 +1,62 @@
+"""Helpers for tests and benchmarks. Nothing here needs pytest."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+
+@contextmanager
+def nan_filled_buffers() -> Iterator[None]:
+    """Make `torch.empty` and its kin give NaN, so that an element never written shows."""
+    enabled = torch.are_deterministic_algorithms_enabled()
+    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)  # PyTorch fills in this mode only
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*deterministic.*")
+            yield
+    finally:
+        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+
+
+@contextmanager
+def no_host_sync() -> Iterator[None]:
+    """Make any PyTorch call that waits for the GPU raise."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def output_and_gradients(
+    op: Callable[..., Tensor], inputs: Sequence[Tensor], grad_out: Tensor
+) -> list[Tensor]:
+    """Return `op(*inputs)`, then its gradient for each input."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    out = op(*leaves)
+    gradients = torch.autograd.grad(out, leaves, grad_out.to(out.dtype), materialize_grads=True)
+    return [out.detach(), *gradients]
+
+
+def capture(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    """Capture `step` in a CUDA graph. Its kernels must have run, and so compiled, before."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph
+
+
+def subprocess_env(**overrides: str) -> dict[str, str]:
+    """The environment for a child Python that should import the same copy of this package."""
+    root = os.path.abspath(__file__)  # not resolved: `_shared` is a symlink in a checkout
+    for _ in __name__.split("."):
+        root = os.path.dirname(root)
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), root]))
+    return {**os.environ, "PYTHONPATH": path, **overrides}

@@ -1,0 +1,1 @@
+from attn_kernels_shared.pytest_hooks import *  # noqa: F403

@@ -1,0 +1,40 @@
+import json
+
+import pytest
+import torch
+
+from attn_kernels_shared import bench, report
+
+README = "<!-- environment -->\n<!-- /environment -->\n<!-- speed -->\nold\n<!-- /speed -->\nend"
+ROWS = [
+    {"case": "small", "implementation": "ours", "ms": 0.5},
+    {"case": "small", "implementation": "peer", "ms": 123.4},
+]
+RESULTS = {"environment": {"gpu": "A card", "torch": "2"}, "suites": {"speed": ROWS}}
+
+
+def test_report(tmp_path):
+    (tmp_path / "benchmarks").mkdir()
+    (tmp_path / "README.md").write_text(README)
+    stored = tmp_path / "benchmarks" / "results.json"
+    report.write_report(RESULTS, stored, "speed", "ms")
+    text = (tmp_path / "README.md").read_text()
+    assert "Measured on A card, torch 2.\n" in text
+    assert text.endswith("| small | ours | 0.500 |\n|  | peer | 123 |\n<!-- /speed -->\nend")
+    assert json.loads(stored.read_text()) == RESULTS
+    assert stored.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(ValueError, match="another set-up"):
+        report.write_report({"environment": {"gpu": "B"}, "suites": {}}, stored, "speed", "ms")
+
+
+@pytest.mark.parametrize("factor", [1.1, float("nan")])
+def test_a_wrong_result_is_not_timed(factor):
+    with pytest.raises(AssertionError, match="peer: result 0"):
+        bench.check("peer", [torch.ones(3) * factor], [torch.ones(3)])
+
+
+@pytest.mark.gpu
+def test_measuring():
+    x = torch.ones(2**20, device="cuda")
+    assert bench.peak_mib(x.clone) == 4
+    assert bench.median_ms(x.clone, budget_ms=1) > 0
