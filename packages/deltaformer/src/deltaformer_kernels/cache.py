@@ -1,0 +1,77 @@
+"""What decoding remembers: each layer's keys and corrected values u."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ._shared.checks import check_same_device, check_shape
+
+
+@dataclass
+class LayerCache:
+    """One layer's share of a cache. Row b holds `lengths[b]` tokens, without gaps.
+
+    Attributes:
+        k: `[B,S,Hkv,D]`.
+        u: `[B,S,H,D]`. It is per query head, so GQA shrinks only the keys.
+        lengths: int32 `[B]`, on the device.
+        bound: For a growing cache, what the host knows that no length exceeds.
+    """
+
+    k: Tensor
+    u: Tensor
+    lengths: Tensor
+    bound: int
+
+
+def _resized(x: Tensor, capacity: int) -> Tensor:
+    resized = x.new_zeros(x.shape[0], capacity, *x.shape[2:])
+    resized[:, : x.shape[1]] = x.detach()
+    return resized
+
+
+class DeltaFormerCache:
+    """The decoding state of a whole model, filled by `deltaformer_decode` or the layer.
+
+    Args:
+        capacity: The most tokens that a sequence may reach. With None the cache grows as needed.
+            A fixed capacity never reallocates, which CUDA graphs need. Overrunning it raises on
+            the CPU and trips a device assertion on CUDA.
+
+    Attributes:
+        layers: A `LayerCache` for each layer index that has been used.
+    """
+
+    def __init__(self, capacity: int | None = None) -> None:
+        if capacity is not None and (not isinstance(capacity, int) or capacity < 1):
+            raise ValueError(f"capacity must be a positive int or None, got {capacity!r}")
+        self.capacity = capacity
+        self.layers: dict[int, LayerCache] = {}
+
+    def start(self, layer_idx: int, k: Tensor, u: Tensor, lengths: Tensor | None) -> None:
+        """Begin a layer with a prompt, whose rows hold `lengths` tokens (default all)."""
+        batch, tokens = k.shape[:2]
+        capacity = self.capacity or tokens + 256
+        if lengths is None:
+            lengths = torch.full((batch,), tokens, dtype=torch.int32, device=k.device)
+        k, u = _resized(k, capacity), _resized(u, capacity)
+        self.layers[layer_idx] = LayerCache(k, u, lengths.clone(), tokens)
+
+    def reserve(self, layer_idx: int, q: Tensor, k: Tensor) -> LayerCache:
+        """Return a layer that has begun, once it is known to suit these tokens and have room."""
+        layer = self.layers[layer_idx]
+        batch, capacity, heads, dim = layer.u.shape
+        check_shape("q, to suit the cache,", q, "B T H D", B=batch, H=heads, D=dim)
+        check_shape("k, to suit the cache,", k, "B T Hkv D", Hkv=layer.k.shape[2])
+        check_same_device(cache=layer.u, q=q)
+        if q.dtype != layer.u.dtype:
+            raise TypeError(f"q must have the cache's dtype, {layer.u.dtype}, got {q.dtype}")
+        if self.capacity is None:
+            eager_on_gpu = q.is_cuda and not torch.compiler.is_compiling()
+            if eager_on_gpu and torch.cuda.is_current_stream_capturing():
+                raise ValueError("cache must have a fixed capacity in a CUDA graph, got None")
+            layer.bound += q.shape[1]
+            if layer.bound > capacity:
+                layer.k, layer.u = (_resized(x, layer.bound * 3 // 2) for x in (layer.k, layer.u))
+        return layer

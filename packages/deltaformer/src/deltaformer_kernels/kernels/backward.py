@@ -1,0 +1,29 @@
+"""The backward pass: the keys' side, which solves the system, then the queries' side."""
+
+from torch import Tensor
+
+from .backward_keys import backward_keys
+from .backward_queries import backward_queries
+from .memory import addressable
+
+
+def backward(
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    beta: Tensor,
+    u: Tensor,
+    a: Tensor,
+    lse: Tensor,
+    gate_logit: Tensor,
+    offsets: Tensor | None,
+    lengths: Tensor | None,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Launch the backward pass. See `reference.backward`."""
+    grad_out, q, k = map(addressable, (grad_out, q, k))
+    grad_k, grad_v, grad_beta, grad_a, delta, grad_logit = backward_keys(
+        grad_out, q, k, beta, u, a, lse, gate_logit, offsets, lengths, scale
+    )
+    grad_q = backward_queries(grad_a, delta, grad_logit, q, k, u, lse, offsets, lengths, scale)
+    return grad_q, grad_k, grad_v, grad_beta

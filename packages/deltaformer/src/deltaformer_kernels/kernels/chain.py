@@ -1,0 +1,60 @@
+"""How the tiles of one sequence and head pass results along within a launch.
+
+A program draws a ticket that names its tile, and each sequence's tiles are handed out in order.
+So a program only waits for programs that are already running, and cannot deadlock, whatever
+order the GPU starts them in. Each chain has a counter of finished tiles: the writer raises it
+with release semantics and readers poll it with acquire semantics.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._shared.tiles import Tile, count_sequences, prepare_tiles, read_tile
+from .config import CHAINS, Config, size_class
+
+# Each counter has a 32-byte sector to itself, so that polling one does not delay the others.
+_SPACING = tl.constexpr(8)
+
+
+def prepare_chains(
+    q: Tensor, offsets: Tensor | None, lengths: Tensor | None, config: Config
+) -> tuple[Tensor, Tensor]:
+    """Return the tile table and zeroed counters: the next ticket, then one for each chain."""
+    heads = q.shape[2]
+    interleave = triton.cdiv(CHAINS[size_class(q.shape[3])], heads)
+    tiles = prepare_tiles(q, config.block, offsets=offsets, lengths=lengths, interleave=interleave)
+    chains = count_sequences(q, offsets) * heads
+    return tiles, q.new_zeros(1 + chains, _SPACING.value, dtype=torch.int32)
+
+
+@triton.jit
+def take_ticket(
+    tiles_ptr: tl.tensor, counters_ptr: tl.tensor, heads: tl.tensor
+) -> tuple[Tile, tl.tensor, tl.tensor]:
+    """Claim the next tile. Return it, its head and a pointer to its chain's counter."""
+    ticket = tl.atomic_add(counters_ptr, 1, sem="relaxed")
+    tile, head = read_tile(tiles_ptr, ticket // heads), ticket % heads
+    return tile, head, counters_ptr + (1 + tile.sequence.to(tl.int64) * heads + head) * _SPACING
+
+
+@triton.jit
+def wait_for(progress_ptr: tl.tensor, count: tl.tensor, COPY_ENGINE: tl.constexpr) -> tl.tensor:
+    """Wait until `count` tiles of the chain are published, and return how many are."""
+    published = tl.atomic_add(progress_ptr, 0, sem="acquire")
+    while published < count:
+        published = tl.atomic_add(progress_ptr, 0, sem="acquire")
+    if COPY_ENGINE:
+        # The acquire orders ordinary loads only; the copy engine needs a fence of its own.
+        tl.inline_asm_elementwise(
+            "fence.proxy.async.global; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1
+        )
+    return published
+
+
+@triton.jit
+def publish(progress_ptr: tl.tensor) -> None:
+    """Make all that this program has stored visible to the tiles after it."""
+    tl.debug_barrier()  # one thread releases on behalf of all
+    tl.atomic_add(progress_ptr, 1, sem="release")

@@ -1,0 +1,111 @@
+"""Tile sizes and launch options, by architecture, kernel and head size.
+
+The kernels that solve keep to 64 rows a program where they can. Inverting a 128-row tile costs
+eight times as much, and two small programs on a multiprocessor hide each other's waits.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+from torch import Tensor
+
+
+class Config(NamedTuple):
+    """How one kernel is launched."""
+
+    block: int  # the tokens that a program owns
+    loop_block: int  # the tokens that one step of its loop reads
+    warps: int
+    stages: int
+    max_registers: int | None = None  # a cap that lets one more program share a multiprocessor
+
+    def launch_options(self) -> dict[str, int | None]:
+        return {
+            "BLOCK": self.block,
+            "LOOP_BLOCK": self.loop_block,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "maxnreg": self.max_registers,
+        }
+
+
+# Each table maps the largest head size that a row serves to its configs. "solve" and "grad_k"
+# replace "solve_and_grad_k" where the two accumulators of `backward_keys` exceed the registers.
+HOPPER = {
+    64: {
+        "forward": Config(64, 64, 4, 3, max_registers=168),
+        "solve_and_grad_k": Config(64, 64, 4, 3),
+        "grad_q": Config(64, 64, 4, 3, max_registers=168),
+        "decode": Config(16, 64, 4, 3),
+    },
+    128: {
+        "forward": Config(64, 64, 4, 2),
+        "solve_and_grad_k": Config(64, 32, 4, 3),
+        "grad_q": Config(128, 64, 8, 3),
+        "decode": Config(16, 128, 4, 3),
+    },
+    256: {
+        "forward": Config(128, 64, 8, 2),
+        "solve": Config(128, 32, 8, 4),
+        "grad_k": Config(64, 32, 4, 4),
+        "grad_q": Config(128, 32, 8, 3),
+        "decode": Config(16, 64, 4, 3),
+    },
+}
+
+# For every other GPU. These are chosen to fit, and are not tuned.
+PORTABLE = {
+    64: {
+        "forward": Config(64, 64, 4, 2),
+        "solve_and_grad_k": Config(64, 32, 4, 2),
+        "grad_q": Config(64, 64, 4, 2),
+        "decode": Config(16, 64, 4, 2),
+    },
+    128: {
+        "forward": Config(64, 32, 4, 2),
+        "solve_and_grad_k": Config(32, 32, 4, 2),
+        "grad_q": Config(64, 32, 4, 2),
+        "decode": Config(16, 64, 4, 2),
+    },
+    256: {
+        "forward": Config(32, 32, 4, 2),
+        "solve": Config(32, 32, 4, 2),
+        "grad_k": Config(32, 16, 4, 2),
+        "grad_q": Config(32, 16, 4, 2),
+        "decode": Config(16, 32, 4, 2),
+    },
+}
+
+# How many (sequence, head) chains advance together. With fewer, programs wait on their
+# predecessors; with more, the keys and values they stream no longer share the L2 cache.
+CHAINS = {64: 128, 128: 64, 256: 64}
+
+DECODE_PROGRAMS_PER_MULTIPROCESSOR = 2
+
+
+def architecture() -> int:
+    """The compute capability being compiled for, such as 90. It is 0 in the interpreter."""
+    if triton.knobs.runtime.interpret:
+        return 0
+    return int(triton.runtime.driver.active.get_current_target().arch)
+
+
+def multiprocessors(x: Tensor) -> int:
+    """How many multiprocessors x's GPU has. The interpreter pretends to a few."""
+    return torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 8
+
+
+def padded_dim(dim: int) -> int:
+    """The channels of a tile: a power of two, and at least a tensor-core instruction's depth."""
+    return max(16, 1 << (dim - 1).bit_length())
+
+
+def size_class(dim: int) -> int:
+    """The key of the tables' row for a head size."""
+    return max(64, padded_dim(dim))
+
+
+def configs_for(dim: int) -> dict[str, Config]:
+    """The current GPU's configs for a head size. The interpreter runs Hopper's."""
+    return (HOPPER if architecture() in (0, 90) else PORTABLE)[size_class(dim)]

@@ -1,0 +1,156 @@
+"""The attention layer, with the arguments and weights of flash-linear-attention's."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ._shared import checks
+from ._shared.offsets import prepare_token_indices
+from .cache import DeltaFormerCache
+from .ops import check_packing, deltaformer_attn, deltaformer_decode
+
+
+class _HeadNorm(nn.RMSNorm):
+    """RMSNorm in at least fp32, whatever the dtypes of its input and weight."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        precise = torch.promote_types(x.dtype, torch.float32)
+        weight = self.weight.to(precise)
+        return F.rms_norm(x.to(precise), self.normalized_shape, weight, self.eps).to(x.dtype)
+
+
+def _rotate(q: Tensor, k: Tensor, positions: Tensor, theta: float) -> tuple[Tensor, Tensor]:
+    """RoPE on `[B,T,H,D]`, pairing channel i with channel i + D/2."""
+    dim, precise = q.shape[-1], torch.promote_types(q.dtype, torch.float32)
+    frequencies = theta ** -(torch.arange(0, dim, 2, device=q.device, dtype=precise) / dim)
+    angles = positions[:, :, None, None] * frequencies
+    cos, sin = angles.cos(), angles.sin()
+
+    def turn(x: Tensor) -> Tensor:
+        first, second = x.chunk(2, dim=-1)
+        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
+
+    return turn(q), turn(k)
+
+
+class DeltaFormerAttention(nn.Module):
+    """Projections, RoPE and `deltaformer_attn`. It loads flash-linear-attention's state dict.
+
+    Args:
+        hidden_size: The width of the input and the output.
+        num_heads: Query heads, each of size `hidden_size // num_heads`.
+        num_kv_heads: Defaults to `num_heads`.
+        qkv_bias: Whether q, k and v have a bias. β always has one.
+        qk_norm: Whether each head of q and k goes through RMSNorm.
+        rope_theta: The base of the rotary frequencies.
+        max_position_embeddings: Kept as an attribute. It limits nothing.
+        layer_idx: The layer's place in a cache. Without one, the layer's identity serves.
+    """
+
+    def __init__(
+        self,
+        hidden_size: int = 2048,
+        num_heads: int = 32,
+        num_kv_heads: int | None = None,
+        qkv_bias: bool = False,
+        qk_norm: bool = False,
+        rope_theta: float = 10000.0,
+        max_position_embeddings: int | None = None,
+        layer_idx: int | None = None,
+    ) -> None:
+        super().__init__()
+        num_kv_heads = num_heads if num_kv_heads is None else num_kv_heads
+        checks.check_head_groups(num_heads, num_kv_heads)
+        if hidden_size < 1 or hidden_size % (2 * num_heads):
+            raise ValueError(
+                "hidden_size must be num_heads times an even head size, "
+                f"got {hidden_size} and {num_heads}"
+            )
+        self.hidden_size = hidden_size
+        self.num_heads = num_heads
+        self.num_kv_heads = num_kv_heads
+        self.head_dim = hidden_size // num_heads
+        self.qk_norm = qk_norm
+        self.rope_theta = rope_theta
+        self.max_position_embeddings = max_position_embeddings
+        self.layer_idx = layer_idx
+
+        self.q_proj = nn.Linear(hidden_size, hidden_size, bias=qkv_bias)
+        self.k_proj = nn.Linear(hidden_size, num_kv_heads * self.head_dim, bias=qkv_bias)
+        self.v_proj = nn.Linear(hidden_size, num_kv_heads * self.head_dim, bias=qkv_bias)
+        self.b_proj = nn.Linear(hidden_size, num_heads)
+        self.o_proj = nn.Linear(hidden_size, hidden_size, bias=False)
+        if qk_norm:
+            self.q_norm = _HeadNorm(self.head_dim, eps=1e-5)
+            self.k_norm = _HeadNorm(self.head_dim, eps=1e-5)
+
+    def project(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return q, k, v and β for `x` `[B,T,hidden_size]` at `positions` `[B or 1,T]`."""
+        q, k, v = (
+            projection(x).unflatten(-1, (-1, self.head_dim))
+            for projection in (self.q_proj, self.k_proj, self.v_proj)
+        )
+        if self.qk_norm:
+            q, k = self.q_norm(q), self.k_norm(k)
+        return *_rotate(q, k, positions, self.rope_theta), v, self.b_proj(x)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        past_key_values: DeltaFormerCache | None = None,
+        output_attentions: bool = False,
+        use_cache: bool = False,
+        **kwargs: Any,
+    ) -> tuple[Tensor, None, DeltaFormerCache | None]:
+        """Attend, and return `(output, None, cache)`.
+
+        Args:
+            hidden_states: `[B,T,hidden_size]`.
+            attention_mask: `[B,T]`; a nonzero value keeps. Padding gives zeros and takes up no
+                RoPE position. With a cache it may also cover earlier tokens, as in transformers:
+                its last T columns are used.
+            past_key_values: A cache to continue and update in place. One serves all layers.
+            output_attentions: Ignored: no attention matrix is ever formed.
+            use_cache: Start a cache if none is given.
+            **kwargs: `cu_seqlens` packs sequences as in `deltaformer_attn`. Others are ignored.
+        """
+        x, mask, cache = hidden_states, attention_mask, past_key_values
+        checks.check_shape("hidden_states", x, "B T hidden_size", hidden_size=self.hidden_size)
+        batch, tokens, _ = x.shape
+        if cache is None:
+            cache = DeltaFormerCache() if use_cache else None
+        elif not isinstance(cache, DeltaFormerCache):
+            raise TypeError(f"past_key_values must be a DeltaFormerCache, got {type(cache)}")
+        offsets = check_packing(x, mask, kwargs.get("cu_seqlens"))
+        if offsets is not None and cache is not None:
+            raise ValueError("cu_seqlens cannot be used with a cache: pad and give attention_mask")
+
+        positions, keep = torch.arange(tokens, device=x.device)[None], None
+        if offsets is not None:
+            keep = positions < offsets[-1:]
+            positions = prepare_token_indices(offsets, tokens)[None, :, 1]
+        elif mask is not None:
+            checks.check_shape("attention_mask", mask, "B T", B=batch)
+            if cache is not None and mask.shape[1] > tokens:
+                mask = mask[:, mask.shape[1] - tokens :]
+            checks.check_shape("attention_mask", mask, "B T", T=tokens)
+            checks.check_same_device(hidden_states=x, attention_mask=mask)
+            keep = mask != 0
+            positions = keep.cumsum(1) - 1
+        if keep is not None:  # NaN in padding would reach the weights' gradients
+            x = torch.where(keep[..., None], x, 0)
+
+        if cache is None:
+            out = deltaformer_attn(*self.project(x, positions), mask, offsets)
+        else:
+            index = id(self) if self.layer_idx is None else self.layer_idx
+            if index in cache.layers:
+                lengths = cache.layers[index].lengths
+                checks.check_shape("hidden_states, to suit the cache,", x, "B T E", B=len(lengths))
+                positions = positions + lengths[:, None]
+            inputs = self.project(x, positions)
+            out = deltaformer_decode(*inputs, mask, cache=cache, layer_idx=index)
+        return self.o_proj(out.flatten(2)), None, cache

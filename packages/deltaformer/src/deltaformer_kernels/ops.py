@@ -1,0 +1,182 @@
+"""The public functions: they check their arguments, then call the operators of `library`."""
+
+import torch
+from torch import Tensor
+
+from . import library
+from ._shared import checks
+from ._shared.masks import Compaction
+from ._shared.offsets import prepare_offsets
+from .cache import DeltaFormerCache
+
+
+def _prepare(
+    query_name: str,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor | None,
+    attention_mask: Tensor | None,
+    scale: float | None,
+) -> tuple[list[Tensor], Compaction | None, float]:
+    """Check the inputs. Return q, k, v and β with kept tokens first, that order, and the scale."""
+    checks.check_shape(query_name, q, "B T H D")
+    batch, tokens, heads, dim = q.shape
+    checks.check_shape("k", k, "B T Hkv D", B=batch, T=tokens, D=dim)
+    checks.check_shape("v", v, "B T Hkv D", B=batch, T=tokens, Hkv=k.shape[2], D=dim)
+    checks.check_head_groups(heads, k.shape[2])
+    checks.check_head_size(query_name, q)
+    q, k, v = checks.to_working_dtype(**{query_name: q, "k": k, "v": v})
+    if beta is None:
+        beta = q.new_ones(batch, tokens, heads)
+    checks.check_shape("beta", beta, "B T H", B=batch, T=tokens, H=heads)
+    checks.check_dtype("beta", beta, checks.FLOAT_DTYPES)
+    if attention_mask is not None:
+        checks.check_shape("attention_mask", attention_mask, "B T", B=batch, T=tokens)
+    checks.check_same_device(k=k, beta=beta, attention_mask=attention_mask)
+    scale = checks.resolve_scale("scale", scale, dim)
+    if scale < 0:  # the kernels take a row's maximum before they scale it
+        q, scale = -q, -scale
+    if attention_mask is None:
+        return [q, k, v, beta], None, scale
+    order = Compaction(attention_mask)
+    return [order.apply(x) for x in (q, k, v, beta)], order, scale
+
+
+def _forward(
+    inputs: list[Tensor],
+    order: Compaction | None,
+    offsets: Tensor | None,
+    scale: float,
+    gated: bool,
+) -> tuple[Tensor, Tensor]:
+    """Return the output in the caller's order, and u in the inputs'."""
+    training = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+    lengths = None if order is None else order.lengths
+    out, u, *_ = library.forward(*inputs, offsets, lengths, scale, gated, training)
+    return out if order is None else order.undo(out), u
+
+
+def check_packing(
+    x: Tensor, attention_mask: Tensor | None, cu_seqlens: Tensor | None
+) -> Tensor | None:
+    """Check `cu_seqlens` against `x` `[B,T,...]`, and return it as int32 on x's device."""
+    if cu_seqlens is None:
+        return None
+    if attention_mask is not None:
+        raise ValueError("give attention_mask or cu_seqlens, not both")
+    if x.shape[0] != 1:
+        raise ValueError(f"cu_seqlens needs sequences packed in one row (B=1), got B={x.shape[0]}")
+    return prepare_offsets(cu_seqlens, x.shape[1], x.device, "cu_seqlens")
+
+
+def deltaformer_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    C: int = 512,
+    *,
+    scale: float | None = None,
+) -> Tensor:
+    """DeltaFormer attention, with gradients for q, k, v and β.
+
+    Per head, with P the row softmax of scale·QKᵀ over strictly earlier tokens:
+
+        u_t = v_t - β_t·(P·u)_t        out = causal attention(q, k, u)
+
+    Args:
+        q: `[B,T,H,D]`. On CUDA, bf16 or fp16 (or fp32 under autocast), with D a multiple of 8
+            up to 256.
+        k: `[B,T,Hkv,D]`. Query head h uses KV head `h // (H // Hkv)`.
+        v: `[B,T,Hkv,D]`.
+        beta: `[B,T,H]` in any float dtype, used raw. Defaults to 1.
+        attention_mask: `[B,T]`; a nonzero value keeps its token (it is not additive). Padding,
+            wherever it stands, takes no part and gets zeros and zero gradients.
+        cu_seqlens: `[N+1]` offsets of sequences packed in one row (B=1), on q's device or the
+            CPU. Tokens past the last offset are padding.
+        C: Ignored. It is flash-linear-attention's chunk size.
+        scale: Defaults to D^-½.
+
+    Returns:
+        `[B,T,H,D]`.
+
+    Raises:
+        TypeError, ValueError: For a wrong shape, dtype or device, or for both a mask and offsets.
+            Offsets that fall or overshoot raise on the CPU and trip an assertion on CUDA.
+    """
+    inputs, order, scale = _prepare("q", q, k, v, beta, attention_mask, scale)
+    offsets = check_packing(q, attention_mask, cu_seqlens)
+    return _forward(inputs, order, offsets, scale, gated=True)[0]
+
+
+def deltaformer_values(
+    w: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    *,
+    scale: float | None = None,
+) -> Tensor:
+    """The corrected values u `[B,T,H,D]` themselves, with gradients for w, k, v and β.
+
+        u_t = v_t - β_t·(P·u)_t        P = strictly causal softmax(scale·WKᵀ)
+
+    Read them with any query and any attention. `w = k` is the key-key variant. `w` has the shape
+    of q; the other arguments, padding and errors are those of `deltaformer_attn`.
+    """
+    inputs, order, scale = _prepare("w", w, k, v, beta, attention_mask, scale)
+    offsets = check_packing(w, attention_mask, cu_seqlens)
+    return _forward(inputs, order, offsets, scale, gated=False)[0]
+
+
+def deltaformer_decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    beta: Tensor | None = None,
+    attention_mask: Tensor | None = None,
+    *,
+    cache: DeltaFormerCache,
+    layer_idx: int = 0,
+    scale: float | None = None,
+) -> Tensor:
+    """Append tokens to a cache, and return what `deltaformer_attn` would give for them.
+
+    A layer's first call is the prefill, which runs the full forward and is differentiable.
+    Later calls make one split-KV pass over the cache for every 64 new tokens (32 when D > 128),
+    and a backward through them raises.
+
+    Args:
+        q, k, v, beta, scale: As for `deltaformer_attn`, for the T new tokens only.
+        attention_mask: `[B,T]`, for the new tokens only. A row appends just those it keeps, so
+            sequences may differ in length and advance at their own pace.
+        cache: Updated in place.
+        layer_idx: Which of the cache's layers to use.
+
+    Returns:
+        `[B,T,H,D]`, zero in padding.
+
+    Raises:
+        TypeError, ValueError: As `deltaformer_attn` does, and for inputs that do not suit the
+            cache. Overrunning a fixed capacity raises on the CPU and trips an assertion on CUDA.
+    """
+    if not isinstance(cache, DeltaFormerCache):
+        raise TypeError(f"cache must be a DeltaFormerCache, got {type(cache).__name__}")
+    inputs, order, scale = _prepare("q", q, k, v, beta, attention_mask, scale)
+    counts = None if order is None else order.lengths
+    if layer_idx not in cache.layers:
+        if cache.capacity is not None and q.shape[1] > cache.capacity:
+            raise ValueError(
+                f"the prompt must fit the cache's capacity, {cache.capacity}, got T={q.shape[1]}"
+            )
+        out, u = _forward(inputs, order, None, scale, gated=True)
+        cache.start(layer_idx, inputs[1], u, counts)
+        return out
+    layer = cache.reserve(layer_idx, inputs[0], inputs[1])
+    out = library.decode(*inputs, counts, layer.k, layer.u, layer.lengths, scale)
+    return out if order is None else order.undo(out)

@@ -1,0 +1,115 @@
+"""Prefilling and appending give what the full forward gives."""
+
+import pytest
+import torch
+
+from deltaformer_kernels import DeltaFormerCache, deltaformer_decode, reference
+from deltaformer_kernels._shared.accuracy import assert_accurate
+from deltaformer_kernels._shared.testing import capture, nan_filled_buffers, no_host_sync
+from deltaformer_kernels.testing import by_definition, make_inputs
+
+
+def assert_equals_full_forward(out, inputs, mask=None):
+    dense = by_definition(reference.dense_attn, inputs[0].shape[-1] ** -0.5, mask)
+    assert_accurate(out, dense(*(x.double() for x in inputs)), dense(*inputs))
+
+
+def in_steps(inputs, steps, cache, mask=None):
+    masks = [None] * len(steps) if mask is None else mask.split(steps, 1)
+    parts = zip(*(x.split(steps, 1) for x in inputs), masks, strict=True)
+    with nan_filled_buffers():
+        return torch.cat([deltaformer_decode(*part, cache=cache) for part in parts], 1)
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize(
+    ("steps", "capacity"),
+    [([70, 1, 1, 5, 16, 17], 110), ([0, 1, 0, 2], None), ([3, 150, 140, 1], None), ([600, 1], 900)],
+)
+def test_steps(device, dtype, steps, capacity):
+    inputs, _ = make_inputs(2, sum(steps), 3, 64, kv_heads=1, dtype=dtype, device=device)
+    cache = DeltaFormerCache(capacity)
+    assert_equals_full_forward(in_steps(inputs, steps, cache), inputs)
+    assert cache.layers[0].lengths.tolist() == [sum(steps)] * 2
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("dim", [24, 128, 256])
+def test_ragged_rows_advance_at_their_own_pace(device, dtype, dim):
+    steps = [80, 1, 1, 7, 70, 1]
+    inputs, _ = make_inputs(4, sum(steps), 2, dim, dtype=dtype, device=device, beta_range=(-1, 2))
+    mask = torch.rand(4, sum(steps), device=device) < 0.7
+    mask[0, :81] = mask[1, 30:] = False
+    for x in inputs:
+        x[~mask] = torch.nan
+    cache = DeltaFormerCache(int(mask.sum(1).max()))
+    assert_equals_full_forward(in_steps(inputs, steps, cache, mask), inputs, mask)
+    assert torch.equal(cache.layers[0].lengths, mask.sum(1).int())
+
+
+@pytest.mark.gpu
+def test_a_step_replays_in_a_cuda_graph():
+    inputs, _ = make_inputs(3, 3020, 4, 64, kv_heads=2, dtype=torch.bfloat16, device="cuda")
+    mask = torch.ones(3, 3020, device="cuda")
+    mask[0, :2000] = mask[1, 3005:3010] = 0
+    cache = DeltaFormerCache(4096)
+    outs = [in_steps([x[:, :3001] for x in inputs], [3000, 1], cache, mask[:, :3001])]
+    static = [x[:, :1].clone() for x in (*inputs, mask)]
+    result = []
+    graph = capture(lambda: result.append(deltaformer_decode(*static, cache=cache)))
+    for t in range(3001, 3020):
+        for buffer, x in zip(static, (*inputs, mask), strict=True):
+            buffer.copy_(x[:, t : t + 1])
+        graph.replay()
+        outs.append(result[0].clone())
+    assert_equals_full_forward(torch.cat(outs, 1), inputs, mask)
+
+
+@pytest.mark.gpu
+def test_a_growing_cache_never_syncs_and_refuses_capture():
+    inputs, _ = make_inputs(2, 200, 2, 64, dtype=torch.bfloat16, device="cuda")
+    cache, mask = DeltaFormerCache(), torch.ones(2, 200, device="cuda")
+    with no_host_sync():
+        for _ in range(4):
+            deltaformer_decode(*inputs, mask, cache=cache)
+    assert cache.layers[0].lengths.tolist() == [800, 800]
+    with pytest.raises(ValueError, match="fixed capacity"):
+        capture(lambda: deltaformer_decode(*inputs, mask, cache=cache))
+
+
+def test_a_full_cache_raises_and_keeps_its_contents():
+    inputs, _ = make_inputs(1, 6, 1, 8)
+    with pytest.raises(ValueError, match="capacity, 5, got T=6"):
+        deltaformer_decode(*inputs, cache=DeltaFormerCache(5))
+    cache = DeltaFormerCache(8)
+    deltaformer_decode(*inputs, cache=cache)
+    before = cache.layers[0].u.clone()
+    with pytest.raises(ValueError, match="capacity, 8"):
+        deltaformer_decode(*inputs, cache=cache)
+    assert cache.layers[0].lengths.tolist() == [6]
+    assert torch.equal(cache.layers[0].u, before)
+
+
+@pytest.mark.parametrize(
+    ("shape", "options", "error", "message"),
+    [
+        ((3, 1, 2, 8), {}, ValueError, "q, to suit the cache, .*B=2"),
+        ((2, 1, 2, 8), {"kv_heads": 1}, ValueError, "k, to suit the cache, .*Hkv=2"),
+        ((2, 1, 2, 8), {"dtype": torch.float64}, TypeError, "cache's dtype"),
+    ],
+)
+def test_tokens_must_suit_the_cache(shape, options, error, message):
+    cache = DeltaFormerCache()
+    deltaformer_decode(*make_inputs(2, 4, 2, 8)[0], cache=cache)
+    with pytest.raises(error, match=message):
+        deltaformer_decode(*make_inputs(*shape, **options)[0], cache=cache)
+
+
+def test_only_the_prefill_is_differentiable():
+    inputs = [x.requires_grad_() for x in make_inputs(1, 4, 2, 8)[0]]
+    cache = DeltaFormerCache()
+    deltaformer_decode(*inputs, cache=cache).sum().backward()
+    assert all(x.grad.any() for x in inputs)
+    appended = deltaformer_decode(*inputs, cache=cache)
+    with pytest.raises(RuntimeError, match="autograd"):
+        appended.sum().backward()

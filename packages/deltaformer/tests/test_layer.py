@@ -1,0 +1,127 @@
+"""The layer against flash-linear-attention's, and against itself under padding and decoding."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from deltaformer_kernels import DeltaFormerAttention, DeltaFormerCache, reference
+from deltaformer_kernels._shared.accuracy import assert_accurate
+
+OPTIONS = [{}, {"num_kv_heads": 1, "qkv_bias": True, "qk_norm": True, "rope_theta": 500.0}]
+
+
+def make_layer(**options):
+    layer = DeltaFormerAttention(128, 2, **options)
+    for name, weight in layer.named_parameters():
+        if "norm" in name:
+            torch.nn.init.uniform_(weight, 0.5, 1.5)
+    return layer
+
+
+def from_weights(layer, x):
+    """The layer's formula from its state dict alone, with RoPE as a complex product."""
+    weights = {name: w.to(x.dtype) for name, w in layer.state_dict().items()}
+
+    def linear(name, x):
+        return F.linear(x, weights[f"{name}_proj.weight"], weights.get(f"{name}_proj.bias"))
+
+    def rotated(name):
+        heads = linear(name, x).unflatten(-1, (-1, 64)).double()
+        if layer.qk_norm:
+            heads = heads * (heads.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
+            heads = heads * weights[f"{name}_norm.weight"]
+        rates = layer.rope_theta ** -(torch.arange(32).double() / 32)
+        angles = (torch.arange(x.shape[1])[:, None, None] * rates).to(x.device)
+        turned = torch.complex(*heads.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
+        return torch.cat([turned.real, turned.imag], -1).to(x.dtype)
+
+    v = linear("v", x).unflatten(-1, (-1, 64))
+    out = reference.dense_attn(rotated("q"), rotated("k"), v, linear("b", x), 0.125)
+    return linear("o", out.flatten(2))
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_formula(device, dtype, options):
+    layer, x = make_layer(**options).to(device, dtype), torch.randn(2, 90, 128).to(device, dtype)
+    out, attentions, cache = layer(x, output_attentions=True, position_ids=None)
+    assert (attentions, cache) == (None, None)
+    assert_accurate(out, from_weights(layer, x.double()), from_weights(layer, x))
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_state_dict_is_flas(options):
+    theirs = pytest.importorskip("fla.layers.deltaformer").DeltaFormerAttention(128, 2, **options)
+    ours = make_layer(**options)
+    ours.load_state_dict(theirs.state_dict())
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", OPTIONS)
+def test_output_is_flas(options, monkeypatch):
+    module = pytest.importorskip("fla.layers.deltaformer")
+    naive = pytest.importorskip("fla.ops.deltaformer.naive").naive_deltaformer_attn
+    # Its kernels need flash-attn; its projections, norms and RoPE do not.
+    monkeypatch.setattr(module, "deltaformer_attn", lambda q, k, v, beta, **_: naive(q, k, v, beta))
+    ours, x = make_layer(**options).cuda(), torch.randn(2, 90, 128, device="cuda")
+    theirs = module.DeltaFormerAttention(128, 2, **options).cuda()
+    theirs.load_state_dict(ours.state_dict())
+    exact = theirs(x)[0]
+    with torch.autocast("cuda", torch.bfloat16):
+        out = ours(x)[0]
+    assert_accurate(out, exact, from_weights(ours, x.bfloat16()))
+
+
+def test_padding_and_packing_equal_separate_calls():
+    layer, x = make_layer().double(), torch.randn(1, 40, 128).double()
+    keep = torch.arange(40)[None] % 7 > 1
+    padded = layer(x.masked_fill(~keep[..., None], torch.nan), keep)[0]
+    torch.testing.assert_close(padded[keep], layer(x[keep][None])[0][0])
+    assert not padded[~keep].any()
+
+    x[:, 35:] = torch.nan
+    packed = layer(x, cu_seqlens=torch.tensor([0, 15, 35]))[0]
+    separate = [layer(x[:, :15])[0], layer(x[:, 15:35])[0], torch.zeros(1, 5, 128)]
+    torch.testing.assert_close(packed, torch.cat(separate, 1))
+    (padded + packed).sum().backward()
+    assert all(weight.grad.isfinite().all() for weight in layer.parameters())
+
+
+@pytest.mark.parametrize("indices", [(0, 1), (None, None)])
+def test_one_cache_serves_all_layers(indices):
+    layers = [make_layer(layer_idx=index, **OPTIONS[1]).double() for index in indices]
+    x, mask = torch.randn(2, 20, 128).double(), torch.ones(2, 20)
+    mask[0, :4] = mask[1, 9:12] = 0
+
+    def model(x, mask, cache=None, use_cache=False):
+        for layer in layers:
+            out, _, cache = layer(x, mask, cache, use_cache=use_cache)
+            x = x + out
+        return x, cache
+
+    outs, cache = [], None
+    for start, end in ((0, 12), (12, 13), (13, 20)):
+        out, cache = model(x[:, start:end], mask[:, :end], cache, use_cache=True)
+        outs.append(out)
+    torch.testing.assert_close(torch.cat(outs, 1), model(x, mask)[0])
+
+
+def test_compiles_whole():
+    layer, x = make_layer(**OPTIONS[1]), torch.randn(1, 40, 128)
+    compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")
+    for padding in ({"attention_mask": x[..., 0] > 0}, {"cu_seqlens": torch.tensor([0, 9, 38])}):
+        torch.testing.assert_close(compiled(x, **padding)[0], layer(x, **padding)[0])
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="got 100 and 3"):
+        DeltaFormerAttention(100, 3)
+    layer, x = make_layer(), torch.randn(1, 4, 128)
+    with pytest.raises(ValueError, match="hidden_size=128"):
+        layer(x[..., :64])
+    with pytest.raises(ValueError, match="attention_mask must have shape"):
+        layer(x, torch.ones(1, 5))
+    with pytest.raises(TypeError, match="past_key_values must be a DeltaFormerCache"):
+        layer(x, past_key_values=())
+    with pytest.raises(ValueError, match="cu_seqlens cannot be used with a cache"):
+        layer(x, past_key_values=DeltaFormerCache(), cu_seqlens=torch.tensor([0, 4]))
