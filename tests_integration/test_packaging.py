@@ -1,0 +1,130 @@
+"""Each package installs alone, by every route, and runs outside the checkout."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
+each_package = pytest.mark.parametrize("folder", PACKAGES)
+
+
+def run(*command, cwd=None, **env):
+    return subprocess.run(
+        list(map(str, command)), cwd=cwd, env={**os.environ, **env}, capture_output=True, text=True
+    )
+
+
+def succeed(*command, **options):
+    child = run(*command, **options)
+    assert child.returncode == 0, child.stdout[-3000:] + child.stderr[-3000:]
+    return child.stdout
+
+
+def module_of(folder):
+    return f"{folder.replace('-', '_')}_kernels"
+
+
+def build_command(project, outdir, kind):
+    return sys.executable, "-m", "build", "--no-isolation", f"--{kind}", "-o", outdir, project
+
+
+def build(project, outdir, kind):
+    succeed(*build_command(project, outdir, kind))
+    (artifact,) = outdir.iterdir()
+    return artifact
+
+
+def install(site, *requirement):
+    """Install into a folder of its own. PyTorch and the rest come from this environment."""
+    pip = sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-deps"
+    succeed(*pip, "--target", site, *requirement)
+
+
+def assert_readme_runs(folder, site):
+    """Run the README's examples, which call the op, against what is installed in `site`."""
+    readme = (ROOT / "packages" / folder / "README.md").read_text("utf-8")
+    examples = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)
+    assert examples
+    program = "\n".join([*examples, f"import {module_of(folder)} as m; print(m.__file__)"])
+    output = succeed(sys.executable, "-c", program, cwd=site.parent, PYTHONPATH=str(site))
+    assert Path(output.splitlines()[-1]).is_relative_to(site)
+    assert [path.name for path in site.glob("*_kernels")] == [module_of(folder)]
+    assert (site / module_of(folder) / "py.typed").exists()
+
+
+def copy_checkout(destination):
+    ignore = shutil.ignore_patterns(".*", "__pycache__", "build", "dist")
+    return shutil.copytree(ROOT, destination, symlinks=True, ignore=ignore)
+
+
+@each_package
+@pytest.mark.parametrize("kind", ["wheel", "sdist"])
+def test_from_a_built_file(folder, kind, tmp_path):
+    install(tmp_path / "site", build(ROOT / "packages" / folder, tmp_path / "dist", kind))
+    assert_readme_runs(folder, tmp_path / "site")
+
+
+@each_package
+def test_by_name_from_a_folder_of_wheels(folder, tmp_path):
+    build(ROOT / "packages" / folder, tmp_path / "dist", "wheel")
+    by_name = "--no-index", "--find-links", tmp_path / "dist", f"{folder}-kernels"
+    # With dependencies resolved, and no sibling to be found.
+    plan = succeed(
+        sys.executable, "-m", "pip", "install", "--dry-run", "-q", "--report=-", *by_name
+    )
+    assert {item["metadata"]["name"] for item in json.loads(plan)["install"]} == {by_name[-1]}
+    install(tmp_path / "site", *by_name)
+    assert_readme_runs(folder, tmp_path / "site")
+
+
+@each_package
+def test_from_a_git_url(folder, tmp_path):
+    repo = copy_checkout(tmp_path / "repo")
+    identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
+        succeed("git", *identity, *command, cwd=repo)
+    install(tmp_path / "site", f"git+{repo.as_uri()}#subdirectory=packages/{folder}")
+    assert_readme_runs(folder, tmp_path / "site")
+
+
+@each_package
+def test_a_fork_installs_and_passes_its_tests(folder, tmp_path):
+    fork = tmp_path / "fork"
+    succeed("cp", "-rL", ROOT / "packages" / folder, fork)
+    succeed(sys.executable, "-m", "pytest", "-q", "tests/test_reference.py", cwd=fork)
+    install(tmp_path / "site", fork)
+    assert_readme_runs(folder, tmp_path / "site")
+
+
+@each_package
+def test_a_clone_without_symlinks_fails_to_build(folder, tmp_path):
+    project = copy_checkout(tmp_path / "repo") / "packages" / folder
+    link = project / "src" / module_of(folder) / "_shared"
+    target = os.readlink(link)
+    link.unlink()
+    link.write_text(target)  # what git leaves when core.symlinks is false
+    child = run(*build_command(project, tmp_path / "dist", "wheel"))
+    assert child.returncode != 0
+    assert "_shared" in child.stdout + child.stderr
+
+
+def test_shared_installs_on_its_own(tmp_path):
+    install(tmp_path / "site", ROOT / "shared")
+    program = "import torch, attn_kernels_shared as s; print(s.get_abs_err(*torch.eye(2)))"
+    output = succeed(sys.executable, "-c", program, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
+    assert float(output) == 1
+
+
+def test_a_new_package_gets_its_session(tmp_path):
+    repo = copy_checkout(tmp_path / "repo")
+    (repo / "packages" / "new").mkdir()
+    (repo / "packages" / "new" / "pyproject.toml").touch()
+    sessions = json.loads(succeed(sys.executable, "-m", "nox", "--list", "--json", cwd=repo))
+    assert {f"test-{name}" for name in ("new", *PACKAGES)} <= {s["session"] for s in sessions}
