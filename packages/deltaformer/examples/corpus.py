@@ -28,14 +28,14 @@ def _detect(raw: bytes) -> str | None:
     # UTF-16 without a mark can be valid UTF-8, but then it is full of NULs.
     if raw.count(0) * 100 <= len(raw) and raw.decode("utf-8", "ignore").encode() == raw:
         return "utf-8"
-    matches = charset_normalizer.from_bytes(raw)
-    best = matches.best()
+    best = charset_normalizer.from_bytes(raw).best()
     if best is None:
         return None
-    # Many Latin code pages read Western text equally well. Take the one most files are in.
-    western = any("cp1252" in m.could_be_from_charset and m.chaos <= best.chaos for m in matches)
-    latin = sum(byte < 128 for byte in raw) > 0.9 * len(raw) and not best.multi_byte_usage
-    return "cp1252" if western and latin else best.encoding
+    # Code pages that only add a few accents to ASCII cannot be told apart. Take the commonest.
+    accented = sum(byte < 128 for byte in raw) > 0.85 * len(raw) and not best.multi_byte_usage
+    if accented and len(raw.decode("cp1252", "ignore")) == len(raw):
+        return "cp1252"
+    return best.encoding
 
 
 def load_text(path: Path | None, encoding: str | None = None) -> tuple[bytes, str]:

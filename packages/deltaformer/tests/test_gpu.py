@@ -24,7 +24,7 @@ def release_memory():
     torch.cuda.empty_cache()
 
 
-@pytest.mark.parametrize("dim", [32, 64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.parametrize("table", ["native bf16", "native fp16", "portable bf16"])
 def test_every_config_at_size(dim, table, monkeypatch):
     if "portable" in table:
@@ -41,6 +41,12 @@ def test_every_config_at_size(dim, table, monkeypatch):
     exact = reference.dense_attn(*(x.double() for x in inputs), dim**-0.5)
     baseline = reference.dense_attn(*inputs, dim**-0.5)
     assert_accurate(*(x[:, 4059:] for x in (out, exact, baseline)))
+
+
+@pytest.mark.parametrize("dim", range(8, 257, 8))
+def test_every_head_size(dim):
+    """Each is compiled separately, and the compiler has got single shapes wrong."""
+    assert_matches_definition(*make(2, 330, 2, dim))
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shared.tiles import Tile, count_sequences, prepare_tiles, read_tile
-from .config import CHAINS, Config, size_class
+from .config import Config, chains_at_once
 
 # Each counter has a 32-byte sector to itself, so that polling one does not delay the others.
 _SPACING = tl.constexpr(8)
@@ -22,8 +22,9 @@ def prepare_chains(
     q: Tensor, offsets: Tensor | None, lengths: Tensor | None, config: Config
 ) -> tuple[Tensor, Tensor]:
     """Return the tile table and zeroed counters: the next ticket, then one for each chain."""
-    heads = q.shape[2]
-    interleave = triton.cdiv(CHAINS[size_class(q.shape[3])], heads)
+    _, tokens, heads, dim = q.shape
+    length = tokens if offsets is None else tokens // max(1, offsets.shape[0] - 1)
+    interleave = -(-chains_at_once(length, dim) // heads)
     tiles = prepare_tiles(q, config.block, offsets=offsets, lengths=lengths, interleave=interleave)
     chains = count_sequences(q, offsets) * heads
     return tiles, q.new_zeros(1 + chains, _SPACING.value, dtype=torch.int32)

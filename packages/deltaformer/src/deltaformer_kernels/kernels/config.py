@@ -77,10 +77,6 @@ PORTABLE = {
     },
 }
 
-# How many (sequence, head) chains advance together. With fewer, programs wait on their
-# predecessors; with more, the keys and values they stream no longer share the L2 cache.
-CHAINS = {64: 128, 128: 64, 256: 64}
-
 DECODE_PROGRAMS_PER_MULTIPROCESSOR = 2
 
 
@@ -97,15 +93,23 @@ def multiprocessors(x: Tensor) -> int:
 
 
 def padded_dim(dim: int) -> int:
-    """The channels of a tile: a power of two, and at least a tensor-core instruction's depth."""
-    return max(16, 1 << (dim - 1).bit_length())
+    """The channels of a tile: a power of two, and at least 64.
+
+    Triton 3.6 compiles the backward wrongly on Hopper for narrower tiles, whose rows are shorter
+    than the 128-byte swizzle.
+    """
+    return max(64, 1 << (dim - 1).bit_length())
 
 
-def size_class(dim: int) -> int:
-    """The key of the tables' row for a head size."""
-    return max(64, padded_dim(dim))
+def chains_at_once(length: int, dim: int) -> int:
+    """How many (sequence, head) chains of about this length should advance together.
+
+    With too few, programs wait on their predecessors. With too many, the keys and values that
+    they stream no longer share the L2 cache.
+    """
+    return max(16, min(64, 2**24 // (max(length, 1) * padded_dim(dim))))
 
 
 def configs_for(dim: int) -> dict[str, Config]:
     """The current GPU's configs for a head size. The interpreter runs Hopper's."""
-    return (HOPPER if architecture() in (0, 90) else PORTABLE)[size_class(dim)]
+    return (HOPPER if architecture() in (0, 90) else PORTABLE)[padded_dim(dim)]
