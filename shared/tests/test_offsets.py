@@ -10,6 +10,7 @@ from attn_kernels_shared import (
     prepare_token_indices,
 )
 from attn_kernels_shared.masks import Compaction
+from attn_kernels_shared.offsets import prepare_indices, prepare_key_ranges
 from attn_kernels_shared.testing import no_host_sync
 
 
@@ -61,3 +62,17 @@ def test_nothing_syncs():
         offsets = prepare_offsets(on_cpu, 5, torch.device("cuda", 0))
         indices = prepare_token_indices(offsets_from_lengths(lengths_from_offsets(offsets)), 5)
     assert indices[:, 1].tolist() == [0, 1, 0, 1, 2]
+
+
+def test_key_ranges(device):
+    device = torch.zeros(0, device=device).device
+    assert prepare_key_ranges(2, 2, device, None, None).tolist() == [[0, 1], [0, 2]]
+    packed = prepare_key_ranges(5, 5, device, torch.tensor([0, 2, 2, 4]), None).tolist()
+    assert packed == [[0, 1], [0, 2], [2, 3], [2, 4], [4, 0]]
+    given_ranges = torch.tensor([[-3, 2**40]])
+    assert prepare_key_ranges(1, 9, device, None, given_ranges).tolist() == [[0, 9]]
+
+
+def test_indices_do_not_wrap():
+    indices = prepare_indices("indices", torch.tensor([2**32 + 1, -(2**32), 5]))
+    assert indices.tolist() == [2**31 - 1, -1, 5]

@@ -13,15 +13,9 @@ from deltaformer_kernels._shared.accuracy import assert_accurate
 from deltaformer_kernels._shared.testing import output_and_gradients, subprocess_env
 from deltaformer_kernels.testing import assert_matches_definition, make_inputs
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("release_memory")]
 make = partial(make_inputs, dtype=torch.bfloat16, device="cuda")
 assert_identical = partial(torch.testing.assert_close, rtol=0, atol=0)
-
-
-@pytest.fixture(autouse=True)
-def release_memory():
-    yield
-    torch.cuda.empty_cache()
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
@@ -107,13 +101,6 @@ def test_bad_values_trip_a_device_assertion(call):
 
 
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_sanitizer_finds_no_bad_access(run_pytest):
-    # Without the caching allocator, each tensor has bounds of its own.
-    kernels = (
-        "regex=(forward|backward_keys|backward_queries|decode_split|decode_finish|_tiles)_kernel"
-    )
-    launcher = ("compute-sanitizer", "--error-exitcode=1", "--kernel-name", kernels)
-    output = run_pytest(
-        "-m", "gpu", "-k", "ragged", launcher=launcher, PYTORCH_NO_CUDA_MEMORY_CACHING="1"
-    )
-    assert "ERROR SUMMARY: 0 errors" in output
+def test_sanitizer_finds_no_bad_access(sanitize):
+    kernels = "(forward|backward_keys|backward_queries|decode_split|decode_finish|_tiles)_kernel"
+    assert "ERROR SUMMARY: 0 errors" in sanitize(kernels)

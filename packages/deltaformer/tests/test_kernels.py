@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from deltaformer_kernels._shared.testing import subprocess_env
+from deltaformer_kernels._shared.testing import SHARED_MEMORY_LIMIT, subprocess_env
 from deltaformer_kernels.testing import make_inputs
 
 kernels = pytest.importorskip("deltaformer_kernels.kernels")
@@ -35,7 +35,7 @@ def test_every_config_compiles_and_fits(arch, dim):
         launch_all(256, 2, dim, torch.tensor([0, 256], dtype=torch.int32))
     assert len({kernel.name for kernel in compiled}) == 6
     for kernel in compiled:
-        assert kernel.shared_bytes <= compiling.SHARED_MEMORY_LIMIT[arch], kernel.name
+        assert kernel.shared_bytes <= SHARED_MEMORY_LIMIT[arch], kernel.name
         if arch == 90 and kernel.name.startswith(("forward", "backward")):
             assert "wgmma" in kernel.asm["ptx"], kernel.name
 

@@ -1,6 +1,7 @@
 """Input checks. Each error names the argument, what came and what is needed."""
 
 import math
+import warnings
 from numbers import Real
 
 import torch
@@ -12,11 +13,12 @@ INDEX_DTYPES = (torch.int32, torch.int64)
 
 
 def check_shape(name: str, x: Tensor, layout: str, **sizes: int) -> None:
-    """Require a tensor with the axes of `layout`, such as `"B T H D"`, and the given sizes."""
+    """Require a tensor with the axes of `layout`, such as `"T 1 D"`, and the given sizes."""
     axes = layout.split()
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor [{', '.join(axes)}], got {type(x).__name__}")
-    if x.ndim != len(axes) or any(x.shape[axes.index(axis)] != n for axis, n in sizes.items()):
+    wanted = [int(axis) if axis.isdigit() else sizes.get(axis) for axis in axes]
+    if x.ndim != len(axes) or any(n is not None and x.shape[i] != n for i, n in enumerate(wanted)):
         needed = ", ".join(f"{axis}={sizes[axis]}" if axis in sizes else axis for axis in axes)
         raise ValueError(f"{name} must have shape [{needed}], got {list(x.shape)}")
 
@@ -94,3 +96,15 @@ def to_working_dtype(**tensors: Tensor) -> list[Tensor]:
             f"{', '.join(tensors)} with .bfloat16(), or call with float32 under torch.autocast"
         )
     return list(tensors.values())
+
+
+def alert_not_deterministic(what: str) -> None:
+    """Raise or warn, as PyTorch's own ops do, if deterministic algorithms were asked for."""
+    if torch.are_deterministic_algorithms_enabled():
+        message = (
+            f"{what} does not have a deterministic implementation, but "
+            "torch.use_deterministic_algorithms(True) is set"
+        )
+        if not torch.is_deterministic_algorithms_warn_only_enabled():
+            raise RuntimeError(message)
+        warnings.warn(message, stacklevel=2)

@@ -22,3 +22,26 @@ def runs_triton(x: Tensor) -> bool:
     if x.dtype not in (torch.float16, torch.float32):
         raise TypeError(f"inputs must be float16 or float32 under TRITON_INTERPRET, got {x.dtype}")
     return True
+
+
+def precise_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What inputs of this dtype are accumulated in: fp32, or fp64 for fp64."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+def namespace_of(module: str) -> str:
+    """A module's operator namespace: its package, so a renamed fork loads beside the original."""
+    return module.rpartition(".")[0].replace(".", "_")
+
+
+def is_plain_eager(*tensors: Tensor) -> bool:
+    """Whether nothing traces or intercepts operators, so that one's body may be called directly.
+
+    The dispatcher's trip through Python takes longer than a small kernel runs.
+    """
+    return (
+        not torch.compiler.is_compiling()
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._are_functorch_transforms_active()
+        and all(type(x) is Tensor and not x.is_meta for x in tensors)
+    )

@@ -79,3 +79,35 @@ def prepare_token_indices(offsets: Tensor, total_tokens: int | None = None) -> T
     tokens = torch.arange(total_tokens, dtype=torch.int32, device=offsets.device)
     sequence = torch.bucketize(tokens, offsets, right=True, out_int32=True) - 1
     return torch.stack([sequence, tokens - offsets[sequence]], dim=1)
+
+
+def prepare_key_ranges(
+    queries: int, keys: int, device: torch.device, offsets: Tensor | None, key_ranges: Tensor | None
+) -> Tensor:
+    """Say which keys each query may see, as int32 `[T,2]`: rows `start <= s < end`.
+
+    `key_ranges` is taken as given and clamped to `[0, keys]`. Otherwise attention is causal
+    within each sequence of `offsets` (default: one), and padding sees nothing.
+    """
+    if key_ranges is not None:
+        if offsets is not None:
+            raise ValueError("give offsets or key_ranges, not both")
+        check_shape("key_ranges", key_ranges, "T 2", T=queries)
+        check_dtype("key_ranges", key_ranges, INDEX_DTYPES)
+        return send("key_ranges", key_ranges.clamp(0, keys).int().contiguous(), device)
+    if queries != keys:
+        raise ValueError(
+            f"key_ranges is needed when queries and keys differ in number, got {queries} and {keys}"
+        )
+    end = torch.arange(1, queries + 1, dtype=torch.int32, device=device)
+    if offsets is None:
+        return F.pad(end[:, None], (1, 0))
+    offsets = prepare_offsets(offsets, queries, device)
+    start = offsets[torch.bucketize(end, offsets) - 1]
+    return torch.stack([start, torch.where(end <= offsets[-1:], end, 0)], dim=1)
+
+
+def prepare_indices(name: str, indices: Tensor) -> Tensor:
+    """Return indices as int32. One too large for that stays out of range instead of wrapping."""
+    check_dtype(name, indices, INDEX_DTYPES)
+    return indices if indices.dtype == torch.int32 else indices.clamp(-1, 2**31 - 1).int()

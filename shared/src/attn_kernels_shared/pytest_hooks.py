@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import pytest
@@ -13,7 +13,15 @@ from hypothesis import HealthCheck, settings
 from .dispatch import interpreting
 from .testing import subprocess_env
 
-__all__ = ["device", "dtype", "pytest_configure", "pytest_runtest_setup", "run_pytest"]
+__all__ = [
+    "device",
+    "dtype",
+    "pytest_configure",
+    "pytest_runtest_setup",
+    "release_memory",
+    "run_pytest",
+    "sanitize",
+]
 
 _MARKERS = (
     "gpu: needs a CUDA GPU",
@@ -69,3 +77,23 @@ def run_pytest(request: pytest.FixtureRequest) -> Callable[..., str]:
         return child.stdout
 
     return run
+
+
+@pytest.fixture
+def sanitize(run_pytest: Callable[..., str]) -> Callable[[str], str]:
+    """Run the GPU tests named "ragged" under compute-sanitizer, on the kernels matching a regex."""
+
+    def run(kernels: str) -> str:
+        launcher = ("compute-sanitizer", "--error-exitcode=1", "--kernel-name", f"regex={kernels}")
+        # Without the caching allocator, each tensor has bounds of its own.
+        env = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+        return run_pytest("-m", "gpu", "-k", "ragged", launcher=launcher, **env)
+
+    return run
+
+
+@pytest.fixture
+def release_memory() -> Iterator[None]:
+    """Hand a large test's GPU memory back, for the tests in other processes."""
+    yield
+    torch.cuda.empty_cache()

@@ -12,6 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .launching import Launcher
+
 MAX_INTERLEAVE = 64
 
 
@@ -66,6 +68,7 @@ def _first_slot(
         return _start(offsets_ptr, sequence, sequences, tokens) // TILE + sequence
 
 
+@Launcher
 @triton.jit(do_not_specialize=["sequences", "tokens", "interleave"])
 def _tiles_kernel(
     table_ptr: tl.tensor,
@@ -132,11 +135,12 @@ def prepare_tiles(
     """
     tokens, sequences = x.shape[1], count_sequences(x, offsets)
     if offsets is None:
-        slots = sequences * triton.cdiv(tokens, tile_size)
+        slots = sequences * -(-tokens // tile_size)
     else:
         slots = tokens // tile_size + sequences
     table = torch.empty(slots, len(Tile._fields), dtype=torch.int32, device=x.device)
-    _tiles_kernel[(sequences,)](
+    _tiles_kernel(
+        sequences,
         table,
         offsets,
         lengths,

@@ -3,27 +3,19 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ._shared import checks
+from ._shared.dispatch import precise_dtype
+from ._shared.layers import RMSNorm
 from ._shared.offsets import prepare_token_indices
 from .cache import DeltaFormerCache
 from .ops import check_packing, deltaformer_attn, deltaformer_decode
 
 
-class _HeadNorm(nn.RMSNorm):
-    """RMSNorm in at least fp32, whatever the dtypes of its input and weight."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        precise = torch.promote_types(x.dtype, torch.float32)
-        weight = self.weight.to(precise)
-        return F.rms_norm(x.to(precise), self.normalized_shape, weight, self.eps).to(x.dtype)
-
-
 def _rotate(q: Tensor, k: Tensor, positions: Tensor, theta: float) -> tuple[Tensor, Tensor]:
     """RoPE on `[B,T,H,D]`, pairing channel i with channel i + D/2."""
-    dim, precise = q.shape[-1], torch.promote_types(q.dtype, torch.float32)
+    dim, precise = q.shape[-1], precise_dtype(q.dtype)
     frequencies = theta ** -(torch.arange(0, dim, 2, device=q.device, dtype=precise) / dim)
     angles = positions[:, :, None, None] * frequencies
     cos, sin = angles.cos(), angles.sin()
@@ -83,8 +75,8 @@ class DeltaFormerAttention(nn.Module):
         self.b_proj = nn.Linear(hidden_size, num_heads)
         self.o_proj = nn.Linear(hidden_size, hidden_size, bias=False)
         if qk_norm:
-            self.q_norm = _HeadNorm(self.head_dim, eps=1e-5)
-            self.k_norm = _HeadNorm(self.head_dim, eps=1e-5)
+            self.q_norm = RMSNorm(self.head_dim, eps=1e-5)
+            self.k_norm = RMSNorm(self.head_dim, eps=1e-5)
 
     def project(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return q, k, v and β for `x` `[B,T,hidden_size]` at `positions` `[B or 1,T]`."""

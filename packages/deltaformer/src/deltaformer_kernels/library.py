@@ -10,7 +10,9 @@ from torch import Tensor
 
 from . import reference
 from ._shared.checks import check_values
-from ._shared.dispatch import runs_triton
+from ._shared.dispatch import is_plain_eager, namespace_of, precise_dtype, runs_triton
+
+_NAMESPACE = namespace_of(__name__)
 
 
 @contextmanager
@@ -26,12 +28,7 @@ def _implementation(q: Tensor) -> Iterator[ModuleType]:
             yield reference
 
 
-# The namespace follows the package's name, so a renamed fork loads beside the original.
-_NAMESPACE = __name__.rpartition(".")[0].replace(".", "_")
-
-
-@torch.library.custom_op(f"{_NAMESPACE}::forward", mutates_args=())
-def forward(
+def _forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -47,8 +44,7 @@ def forward(
         return impl.forward(q, k, v, beta, offsets, lengths, scale, gated, keep_a)
 
 
-@torch.library.custom_op(f"{_NAMESPACE}::backward", mutates_args=())
-def backward(
+def _backward(
     grad_out: Tensor,
     q: Tensor,
     k: Tensor,
@@ -64,6 +60,10 @@ def backward(
     """See `reference.backward`."""
     with _implementation(q) as impl:
         return impl.backward(grad_out, q, k, beta, u, a, lse, gate_logit, offsets, lengths, scale)
+
+
+forward = torch.library.custom_op(f"{_NAMESPACE}::forward", _forward, mutates_args=())
+backward = torch.library.custom_op(f"{_NAMESPACE}::backward", _backward, mutates_args=())
 
 
 @torch.library.custom_op(f"{_NAMESPACE}::decode", mutates_args=("k_cache", "u_cache", "lengths"))
@@ -92,8 +92,7 @@ def decode(
 def _forward_shapes(q: Tensor, *args: Any) -> tuple[Tensor, ...]:
     keep_a = args[-1]
     batch, tokens, heads, _ = q.shape
-    precise = torch.promote_types(q.dtype, torch.float32)
-    stats = (q.new_empty(batch, heads, tokens, dtype=precise) for _ in range(2))
+    stats = (q.new_empty(batch, heads, tokens, dtype=precise_dtype(q.dtype)) for _ in range(2))
     return q.new_empty(q.shape), q.new_empty(q.shape), q.new_empty(q.shape if keep_a else 0), *stats
 
 
@@ -119,8 +118,30 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
-    grads = (None,) * 4 if grad_out is None else backward(grad_out, *ctx.saved_tensors, ctx.scale)
-    return *grads, None, None, None, None, None
+    if grad_out is None:
+        return (None,) * 9
+    arguments = grad_out, *ctx.saved_tensors, ctx.scale
+    # With gradients on, a second derivative may follow, which the operator refuses.
+    direct = is_plain_eager(*arguments[:2]) and not torch.is_grad_enabled()
+    return *(_backward if direct else backward)(*arguments), None, None, None, None, None
 
 
 forward.register_autograd(_differentiate, setup_context=_save)
+
+
+class _DirectForward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        output = _forward(*inputs)
+        _save(ctx, inputs, output)
+        return output
+
+    backward = staticmethod(_differentiate)
+
+
+def call_forward(*inputs: Any) -> tuple[Tensor, ...]:
+    """Call `forward`, without the dispatcher where nothing needs it."""
+    if not is_plain_eager(*inputs[:4]):
+        return forward(*inputs)
+    keep_a = inputs[-1]
+    return _DirectForward.apply(*inputs) if keep_a else _forward(*inputs)

@@ -53,7 +53,7 @@ def _forward(
     """Return the output in the caller's order, and u in the inputs'."""
     training = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
     lengths = None if order is None else order.lengths
-    out, u, *_ = library.forward(*inputs, offsets, lengths, scale, gated, training)
+    out, u, *_ = library.call_forward(*inputs, offsets, lengths, scale, gated, training)
     return out if order is None else order.undo(out), u
 
 

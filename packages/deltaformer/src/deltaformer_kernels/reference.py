@@ -14,15 +14,13 @@ from einops import rearrange, reduce, repeat
 from torch import Tensor
 from torch.linalg import solve_triangular, vecdot
 
+from ._shared.dispatch import precise_dtype
+
 _CHUNK_SCORES = 2**24  # the most scores that a chunk of queries should hold
 
 
 def _heads_first(x: Tensor, heads: int) -> Tensor:
     return repeat(x, "b t h ... -> b (h ratio) t ...", ratio=heads // x.shape[2])
-
-
-def _precise(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
 
 
 def _solve(strict: Tensor, rhs: Tensor, upper: bool = False) -> Tensor:
@@ -39,7 +37,7 @@ def _causal_softmax(q: Tensor, k: Tensor, scale: float, strict: bool) -> Tensor:
 def dense_values(w: Tensor, k: Tensor, v: Tensor, beta: Tensor, scale: float) -> Tensor:
     """u_t = v_t - β_t·(P·u)_t, where P is the softmax over strictly earlier tokens."""
     p = _causal_softmax(w, k, scale, strict=True)
-    beta, v = (_heads_first(x, w.shape[2]).to(_precise(w.dtype)) for x in (beta, v))
+    beta, v = (_heads_first(x, w.shape[2]).to(precise_dtype(w.dtype)) for x in (beta, v))
     return rearrange(_solve(beta[..., None] * p, v), "b h t d -> b t h d").to(w.dtype)
 
 
@@ -104,7 +102,7 @@ def _read(a: Tensor, u: Tensor, gate_logit: Tensor) -> Tensor:
 
 
 def _select(span: tuple[slice, slice], q: Tensor, *others: Tensor) -> list[Tensor]:
-    return [_heads_first(x[span], q.shape[2]).to(_precise(q.dtype)) for x in (q, *others)]
+    return [_heads_first(x[span], q.shape[2]).to(precise_dtype(q.dtype)) for x in (q, *others)]
 
 
 def forward(
@@ -133,7 +131,7 @@ def forward(
     """
     out, u, a = (q.new_zeros(q.shape) for _ in range(3))
     stats_shape = (q.shape[0], q.shape[2], q.shape[1])
-    lse, gate_logit = (q.new_zeros(stats_shape, dtype=_precise(q.dtype)) for _ in range(2))
+    lse, gate_logit = (q.new_zeros(stats_shape, dtype=precise_dtype(q.dtype)) for _ in range(2))
     for span in _sequences(q, offsets, lengths):
         q_s, k_s, v_s, beta_s = _select(span, q, k, v, beta)
         u_s = torch.empty_like(q_s)

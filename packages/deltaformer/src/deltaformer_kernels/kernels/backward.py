@@ -4,6 +4,7 @@ from torch import Tensor
 
 from .backward_keys import backward_keys
 from .backward_queries import backward_queries
+from .chain import Schedule
 from .memory import addressable
 
 
@@ -22,8 +23,9 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Launch the backward pass. See `reference.backward`."""
     grad_out, q, k = map(addressable, (grad_out, q, k))
+    schedule = Schedule(q, offsets, lengths)
     grad_k, grad_v, grad_beta, grad_a, delta, grad_logit = backward_keys(
-        grad_out, q, k, beta, u, a, lse, gate_logit, offsets, lengths, scale
+        grad_out, q, k, beta, u, a, lse, gate_logit, schedule, scale
     )
-    grad_q = backward_queries(grad_a, delta, grad_logit, q, k, u, lse, offsets, lengths, scale)
+    grad_q = backward_queries(grad_a, delta, grad_logit, q, k, u, lse, schedule, scale)
     return grad_q, grad_k, grad_v, grad_beta

@@ -16,7 +16,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .chain import prepare_chains, publish, take_ticket, wait_for
+from .._shared.launching import Launcher
+from .chain import Schedule, publish, take_ticket, wait_for
 from .config import architecture, configs_for, padded_dim
 from .memory import (
     describe,
@@ -42,6 +43,7 @@ def _own_probabilities(
     return tl.exp2(tl.where(visible, tl.dot(k, q.T) * log2_scale - lse[None, :], -float("inf")))
 
 
+@Launcher
 @triton.jit(do_not_specialize=["tokens", "heads", "ratio"])
 def backward_keys_kernel(
     q_desc: tl.tensor_descriptor,
@@ -167,8 +169,7 @@ def backward_keys(
     a: Tensor,
     lse: Tensor,
     gate_logit: Tensor,
-    offsets: Tensor | None,
-    lengths: Tensor | None,
+    schedule: Schedule,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of k, v and β, then `grad_a`, `delta` and `grad_logit`."""
@@ -182,8 +183,9 @@ def backward_keys(
     delta, grad_logit = torch.empty_like(lse), torch.empty_like(lse)
     for launch in ["solve_and_grad_k"] if "solve_and_grad_k" in configs else ["solve", "grad_k"]:
         config = configs[launch]
-        tiles, counters = prepare_chains(q, offsets, lengths, config)
-        backward_keys_kernel[(len(tiles) * heads,)](
+        tiles = schedule.tiles(config.block)
+        backward_keys_kernel(
+            tiles.shape[0] * heads,
             *(describe(x, config.block) for x in (q, k, u, grad_out)),
             *(describe(x, config.loop_block) for x in (q, grad_a)),
             beta_ptr=beta.contiguous(),
@@ -198,7 +200,7 @@ def backward_keys(
             delta_ptr=delta,
             grad_logit_ptr=grad_logit,
             tiles_ptr=tiles,
-            counters_ptr=counters,
+            counters_ptr=schedule.counters(),
             tokens=tokens,
             heads=heads,
             ratio=ratio,

@@ -11,12 +11,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared.tiles import prepare_tiles, read_tile
+from .._shared.launching import Launcher
+from .._shared.tiles import read_tile
+from .chain import Schedule
 from .config import configs_for, padded_dim
 from .memory import describe, load_rows, locate, stat_index, store_rows
 from .primitives import LOG2_E
 
 
+@Launcher
 @triton.jit(do_not_specialize=["tokens", "heads", "ratio"])
 def backward_queries_kernel(
     q_desc: tl.tensor_descriptor,
@@ -85,16 +88,16 @@ def backward_queries(
     k: Tensor,
     u: Tensor,
     lse: Tensor,
-    offsets: Tensor | None,
-    lengths: Tensor | None,
+    schedule: Schedule,
     scale: float,
 ) -> Tensor:
     """Return the gradient of q, from what `backward_keys` solved."""
     _, tokens, heads, dim = q.shape
     config = configs_for(dim)["grad_q"]
     grad_q = q.new_empty(q.shape)
-    tiles = prepare_tiles(q, config.block, offsets=offsets, lengths=lengths)
-    backward_queries_kernel[(len(tiles) * heads,)](
+    tiles = schedule.tiles(config.block)
+    backward_queries_kernel(
+        tiles.shape[0] * heads,
         *(describe(x, config.block) for x in (q, grad_a)),
         *(describe(x, config.loop_block) for x in (k, u)),
         lse_ptr=lse,

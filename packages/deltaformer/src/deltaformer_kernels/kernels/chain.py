@@ -12,22 +12,33 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shared.tiles import Tile, count_sequences, prepare_tiles, read_tile
-from .config import Config, chains_at_once
+from .config import chains_at_once
 
 # Each counter has a 32-byte sector to itself, so that polling one does not delay the others.
 _SPACING = tl.constexpr(8)
 
 
-def prepare_chains(
-    q: Tensor, offsets: Tensor | None, lengths: Tensor | None, config: Config
-) -> tuple[Tensor, Tensor]:
-    """Return the tile table and zeroed counters: the next ticket, then one for each chain."""
-    _, tokens, heads, dim = q.shape
-    length = tokens if offsets is None else tokens // max(1, offsets.shape[0] - 1)
-    interleave = -(-chains_at_once(length, dim) // heads)
-    tiles = prepare_tiles(q, config.block, offsets=offsets, lengths=lengths, interleave=interleave)
-    chains = count_sequences(q, offsets) * heads
-    return tiles, q.new_zeros(1 + chains, _SPACING.value, dtype=torch.int32)
+class Schedule:
+    """The tile tables of one pass. Launches with the same tile size share one."""
+
+    def __init__(self, q: Tensor, offsets: Tensor | None, lengths: Tensor | None) -> None:
+        self._q, self._offsets, self._lengths = q, offsets, lengths
+        self._tables: dict[int, Tensor] = {}
+
+    def tiles(self, block: int) -> Tensor:
+        if block not in self._tables:
+            (_, tokens, heads, dim), offsets = self._q.shape, self._offsets
+            length = tokens if offsets is None else tokens // max(1, offsets.shape[0] - 1)
+            interleave = -(-chains_at_once(length, dim) // heads)
+            self._tables[block] = prepare_tiles(
+                self._q, block, offsets=offsets, lengths=self._lengths, interleave=interleave
+            )
+        return self._tables[block]
+
+    def counters(self) -> Tensor:
+        """Zeroed counters for one launch: the next ticket, then one for each chain."""
+        chains = count_sequences(self._q, self._offsets) * self._q.shape[2]
+        return self._q.new_zeros(1 + chains, _SPACING.value, dtype=torch.int32)
 
 
 @triton.jit

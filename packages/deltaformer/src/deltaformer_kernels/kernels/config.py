@@ -4,6 +4,7 @@ The kernels that solve keep to 64 rows a program where they can. Inverting a 128
 eight times as much, and two small programs on a multiprocessor hide each other's waits.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -80,11 +81,16 @@ PORTABLE = {
 DECODE_PROGRAMS_PER_MULTIPROCESSOR = 2
 
 
+@cache
+def _architecture_of(device: object) -> int:
+    return int(triton.runtime.driver.active.get_current_target().arch)
+
+
 def architecture() -> int:
     """The compute capability being compiled for, such as 90. It is 0 in the interpreter."""
     if triton.knobs.runtime.interpret:
         return 0
-    return int(triton.runtime.driver.active.get_current_target().arch)
+    return _architecture_of(triton.runtime.driver.active.get_current_device())
 
 
 def multiprocessors(x: Tensor) -> int:

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .chain import prepare_chains, publish, take_ticket, wait_for
+from .._shared.launching import Launcher
+from .chain import Schedule, publish, take_ticket, wait_for
 from .config import architecture, configs_for, padded_dim
 from .memory import (
     addressable,
@@ -27,6 +28,7 @@ from .memory import (
 from .primitives import LOG2_E, NO_SCORE, finish_softmax, gates, invert, softmax_step, solve
 
 
+@Launcher
 @triton.jit(do_not_specialize=["tokens", "heads", "ratio", "gated", "keep_a"])
 def forward_kernel(
     q_desc: tl.tensor_descriptor,
@@ -57,6 +59,8 @@ def forward_kernel(
 ) -> None:
     tile, head, progress_ptr = take_ticket(tiles_ptr, counters_ptr, heads)
     kv_head, first = head // ratio, tile.index * BLOCK
+    k_loop = k_desc if k_loop_desc is None else k_loop_desc
+    u_loop = u_desc if u_loop_desc is None else u_loop_desc
     dtype: tl.constexpr = u_ptr.dtype.element_ty
 
     if tile.length < tl.minimum(first + BLOCK, tile.extent):
@@ -82,9 +86,9 @@ def forward_kernel(
     while done < tile.index - 1:
         ready = tl.minimum(wait_for(progress_ptr, done + 1, COPY_ENGINE), tile.index - 1)
         for key in range(done * BLOCK, ready * BLOCK, LOOP_BLOCK):
-            products = tl.dot(q, load_rows(k_loop_desc, tile, kv_head, key).T)
+            products = tl.dot(q, load_rows(k_loop, tile, kv_head, key).T)
             p, decay, row_max, row_sum = softmax_step(products, log2_scale, row_max, row_sum)
-            a = tl.dot(p.to(dtype), load_rows(u_loop_desc, tile, head, key), a * decay[:, None])
+            a = tl.dot(p.to(dtype), load_rows(u_loop, tile, head, key), a * decay[:, None])
         done = ready
 
     p_previous = tl.zeros([BLOCK, BLOCK], dtype)
@@ -141,10 +145,15 @@ def forward(
     out, u = q.new_empty(q.shape), q.new_empty(q.shape)
     a = q.new_empty(q.shape if keep_a else 0)
     lse, gate_logit = (q.new_empty(batch, heads, tokens, dtype=torch.float32) for _ in range(2))
-    tiles, counters = prepare_chains(q, offsets, lengths, config)
-    forward_kernel[(len(tiles) * heads,)](
+    schedule = Schedule(q, offsets, lengths)
+    tiles = schedule.tiles(config.block)
+    forward_kernel(
+        tiles.shape[0] * heads,
         *(describe(x, config.block) for x in (q, k, v, u)),
-        *(describe(x, config.loop_block) for x in (k, u)),
+        *(
+            None if config.loop_block == config.block else describe(x, config.loop_block)
+            for x in (k, u)
+        ),
         beta_ptr=beta.contiguous(),
         out_ptr=out,
         u_ptr=u,
@@ -152,7 +161,7 @@ def forward(
         lse_ptr=lse,
         gate_logit_ptr=gate_logit,
         tiles_ptr=tiles,
-        counters_ptr=counters,
+        counters_ptr=schedule.counters(),
         tokens=tokens,
         heads=heads,
         ratio=heads // k.shape[2],

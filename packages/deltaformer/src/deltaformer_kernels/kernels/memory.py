@@ -6,6 +6,7 @@ end brings in foreign rows, NaN perhaps: mask them with `tl.where`, never by mul
 Results are contiguous and go through masked pointers.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -18,11 +19,16 @@ from .._shared.tiles import Tile
 from .config import padded_dim
 
 
+class _Descriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Skip Triton's checks, which cost more than the launch. `addressable` covers them."""
+
+
 def addressable(x: Tensor) -> Tensor:
     """Return `x`, or a copy if its rows are not the 16-byte aligned runs a descriptor needs."""
     *outer, inner = x.stride()
-    size = x.element_size()
-    if inner == 1 and x.data_ptr() % 16 == 0 and all(s and s * size % 16 == 0 for s in outer):
+    aligned = math.gcd(x.data_ptr(), math.gcd(*outer) * x.element_size()) % 16 == 0
+    if aligned and inner == 1 and 0 not in outer:
         return x
     return x.clone(memory_format=torch.contiguous_format)
 
@@ -32,7 +38,7 @@ def describe(x: Tensor, rows: int) -> TensorDescriptor:
     # Heads go before tokens: Triton keeps a tile in shared memory only if its unit axes lead.
     (batch, tokens, heads, dim), (batch_stride, token_stride, head_stride, _) = x.shape, x.stride()
     shape, strides = [batch, heads, tokens, dim], [batch_stride, head_stride, token_stride, 1]
-    return TensorDescriptor(x, shape, strides, [1, 1, rows, padded_dim(dim)])
+    return _Descriptor(x, shape, strides, [1, 1, rows, padded_dim(dim)])
 
 
 @triton.jit
