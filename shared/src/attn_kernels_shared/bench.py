@@ -60,10 +60,14 @@ def measure_training(
     def step() -> None:
         torch.autograd.grad(op(*leaves), leaves, grad_out)
 
-    forward, both = median_ms(lambda: op(*leaves)), median_ms(step)
+    forward, handed_over = median_ms(lambda: op(*leaves)), median_ms(step)
+    # Waking autograd's own thread for a single op can take longer than the kernels run.
+    with torch.autograd.set_multithreading_enabled(False):
+        both = median_ms(step)
     return {
         "forward ms": forward,
         "forward + backward ms": both,
+        "same, with autograd's thread": handed_over,
         "TFLOP/s": flops / both / 1e9,
         "peak MiB": peak_mib(step),
     }

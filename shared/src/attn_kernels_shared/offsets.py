@@ -111,3 +111,9 @@ def prepare_indices(name: str, indices: Tensor) -> Tensor:
     """Return indices as int32. One too large for that stays out of range instead of wrapping."""
     check_dtype(name, indices, INDEX_DTYPES)
     return indices if indices.dtype == torch.int32 else indices.clamp(-1, 2**31 - 1).int()
+
+
+def key_rows(indices: Tensor, key_ranges: Tensor, keys: int) -> Tensor:
+    """The key row that each slot names. An ignored slot gets `keys`, one past the last."""
+    start, end = key_ranges.long().clamp(0, keys).split(1, dim=1)
+    return torch.where((indices >= 0) & (indices < end - start), start + indices, keys)

@@ -63,3 +63,16 @@ def subprocess_env(**overrides: str) -> dict[str, str]:
         root = os.path.dirname(root)
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), root]))
     return {**os.environ, "PYTHONPATH": path, **overrides}
+
+
+def random_indices(visible: Tensor, topk: int) -> Tensor:
+    """For each query, up to `topk` distinct indices below `visible`, in random order, then -1."""
+    slots = torch.arange(
+        max(topk, int(visible.max()) if len(visible) else 0), device=visible.device
+    )
+    rows = []
+    for part in visible.split(2048):
+        keys = torch.rand(len(part), len(slots), device=visible.device)
+        keys, chosen = keys.masked_fill(slots >= part[:, None], -1).topk(topk)
+        rows.append(chosen.masked_fill(keys < 0, -1).int())
+    return torch.cat(rows)

@@ -1,0 +1,30 @@
+"""Which kernel a call gets, and its tile sizes."""
+
+from typing import NamedTuple
+
+from .._shared.gathering.loads import CHUNK, padded
+from .._shared.tilelang_tools import Gpu
+
+
+class TargetConfig(NamedTuple):
+    heads: int  # scored at once
+    chunks: int  # 64-channel chunks in a step of the ring
+    stages: int
+
+
+def fits_hopper_kernels(gpu: Gpu, dim: int, dim_v: int) -> bool:
+    """Whether the warp-specialised kernels take these sizes."""
+    return gpu.wgmma and dim_v == 512 and dim in (512, 576)
+
+
+def narrow_heads(heads: int) -> int:
+    """The heads that a program of `forward` or `backward` owns."""
+    return 16 if heads <= 16 else 32
+
+
+def target_config(gpu: Gpu, heads: int, dim: int) -> TargetConfig:
+    chunks = padded(dim) // CHUNK
+    if heads > 64 and gpu.wgmma and chunks >= 8:
+        # q leaves no room for a second program, so steps are long, to spread each barrier's cost.
+        return TargetConfig(128, 3, 3) if chunks == 9 else TargetConfig(128, 2, 4)
+    return TargetConfig(64 if heads > 32 else narrow_heads(heads), 1, min(5, chunks + 1))

@@ -1,0 +1,172 @@
+"""The indexer's target: Σ_h exp(scale·q_h·kv - lse_h) for each slot, then the row normalised.
+
+One program owns one query. Scores are held as [slots, heads], so the sum over heads stays within
+four lanes, and each gathered row serves all heads. The time goes into gathering. No tile is ever
+needed whole, so the rows stream through a small ring a few chunks at a time, which leaves room
+for a second program to hide this one's start and end.
+"""
+
+from typing import Any
+
+import tilelang.language as T
+from torch import Tensor
+
+from .._shared import tilelang_tools as tools
+from .._shared.gathering.loads import (
+    CHUNK,
+    GROUP,
+    PRELUDE,
+    TILE,
+    Signature,
+    gather,
+    index_at,
+    kv_row,
+    load_heads,
+    padded,
+    read_indices,
+    resolve_rows,
+    swizzle,
+)
+from .._shared.gathering.plan import make_plan
+from .._shared.tilelang_tools import dtype_name, packed, rows_packed
+from . import config
+from .primitives import LOG2_E, log2_lse
+
+
+def target_kernel(dtype: str, dim: int, heads: int, chunks: int, stages: int, wgmma: bool) -> Any:
+    """`heads` are scored at once, and the ring has `stages` steps of `chunks` chunks each."""
+    sig = Signature(dtype, dim, dim)
+    width = chunks * CHUNK
+    steps, lead = padded(dim) // width, stages - 1  # loads run `lead` steps ahead of the products
+    assert steps * width == padded(dim)
+    assert lead <= steps
+    gemm = T.wgmma_gemm if wgmma else T.gemm
+
+    @T.prim_func
+    def mla_target(
+        q: sig.q,
+        kv: sig.kv,
+        indices: sig.indices,
+        plan: sig.plan,
+        lse: sig.per_head,
+        target: T.Tensor((sig.tokens, sig.topk), "float32"),
+        scale: T.float32,
+        normalize: T.int32,
+    ) -> None:
+        with T.Kernel(sig.tokens, threads=GROUP, prelude=PRELUDE) as program:
+            queries = T.alloc_shared((heads, padded(dim)), dtype)
+            ring = T.alloc_shared((stages, TILE, width), dtype)
+            swizzle(queries, ring)
+            scores = T.alloc_fragment((TILE, heads), "float32")
+            head_lse = T.alloc_fragment((heads,), "float32")
+            mass = T.alloc_fragment((TILE,), "float32")
+            index = T.alloc_fragment((TILE,), "int32")
+            rows, next_rows = T.alloc_local((4,), "int32"), T.alloc_local((4,), "int32")
+            ahead = T.alloc_local((4,), "int32")
+            stage = T.alloc_var("int32")
+            total = T.alloc_var("float32", init=0.0)
+
+            token = sig.tokens - 1 - program  # the longest rows start first
+            start, visible = plan[token, 0], plan[token, 1]
+            first_tile, end_tile = plan[token, 2], plan[token, 3]
+
+            for block in T.serial(T.ceildiv(sig.heads, heads)):
+                load_heads(queries, q, token, block * heads)
+                read_indices(rows, indices, token, first_tile)
+                read_indices(ahead, indices, token, first_tile + 1)
+                for h in T.Parallel(heads):
+                    head_lse[h] = log2_lse(lse, token, block * heads + h)
+                resolve_rows(rows, rows, start, visible)
+                for step in T.unroll(lead):
+                    gather(ring, step, kv, rows, step * chunks, chunks)
+                    T.ptx_commit_group()
+                stage = 0
+
+                for tile in T.serial(first_tile, end_tile):
+                    resolve_rows(next_rows, ahead, start, visible)
+                    read_indices(ahead, indices, token, tile + 2)
+                    for s in T.Parallel(TILE):
+                        index[s] = index_at(indices, token, tile * TILE + s)
+                    T.clear(scores)
+                    for step in T.unroll(steps):
+                        T.ptx_wait_group(lead - 1)
+                        if wgmma:
+                            T.fence_proxy_async()
+                        T.sync_threads()
+                        gemm(
+                            ring[stage, :, :],
+                            queries[:, step * width : (step + 1) * width],
+                            scores,
+                            transpose_B=True,
+                            policy=T.GemmWarpPolicy.FullRow,
+                        )
+                        freed = T.if_then_else(stage == 0, lead, stage - 1)
+                        if step + lead < steps:
+                            gather(ring, freed, kv, rows, (step + lead) * chunks, chunks)
+                        else:
+                            gather(
+                                ring, freed, kv, next_rows, (step + lead - steps) * chunks, chunks
+                            )
+                        T.ptx_commit_group()
+                        stage = T.if_then_else(stage == lead, 0, stage + 1)
+                        if wgmma:
+                            T.wait_wgmma(0)
+                            T.warpgroup_fence_operand(scores, num_regs=heads // 2)
+                    for i in T.unroll(4):
+                        rows[i] = next_rows[i]
+
+                    for s, h in T.Parallel(TILE, heads):
+                        scores[s, h] = T.exp2(scores[s, h] * (scale * LOG2_E) - head_lse[h])
+                    T.reduce_sum(scores, mass, dim=1)
+                    for s in T.Parallel(TILE):
+                        mass[s] = T.Select(kv_row(index[s], start, visible) < 0, 0.0, mass[s])
+                    for s in T.Parallel(TILE):
+                        slot = tile * TILE + s
+                        if slot < sig.topk:
+                            earlier = T.if_then_else(block > 0, target[T.int64(token), slot], 0.0)
+                            target[T.int64(token), slot] = earlier + mass[s]
+                T.ptx_wait_group(0)
+                T.sync_threads()
+
+            # Every warp sums the whole row, which saves an exchange between them.
+            end = T.min(end_tile * TILE, sig.topk)
+            lane = T.get_thread_binding() % 32
+            for run in T.serial(T.ceildiv(end - first_tile * TILE, 512)):
+                for i in T.unroll(16):
+                    slot = first_tile * TILE + 512 * run + 32 * i + lane
+                    total += T.if_then_else(slot < end, target[T.int64(token), slot], 0.0)
+            total = T.warp_reduce_sum(total)
+            total = T.if_then_else(T.And(normalize != 0, total != 0), total, 1.0)
+            T.sync_threads()
+            values = T.alloc_local((8,), "float32")
+            for run in T.serial(T.ceildiv(sig.topk, 8 * GROUP)):
+                for i in T.unroll(8):
+                    slot = (8 * run + i) * GROUP + T.get_thread_binding()
+                    written = T.And(slot >= first_tile * TILE, slot < end)
+                    values[i] = T.if_then_else(written, target[T.int64(token), slot], 0.0)
+                for i in T.unroll(8):
+                    slot = (8 * run + i) * GROUP + T.get_thread_binding()
+                    if slot < sig.topk:
+                        target[T.int64(token), slot] = values[i] / total
+
+    return mla_target
+
+
+def target(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    key_ranges: Tensor,
+    lse: Tensor,
+    scale: float,
+    normalize: bool,
+) -> Tensor:
+    """Launch the target. See `reference.target`."""
+    (_, heads, dim), gpu, indices = q.shape, tools.gpu_of(q), rows_packed(indices)
+    sizes = config.target_config(gpu, heads, dim)
+    kernel = tools.build(
+        target_kernel, gpu, dtype_name(q), dim, *sizes, gpu.wgmma, own_barriers=True
+    )
+    result, plan = lse.new_empty(indices.shape), make_plan(indices, key_ranges, len(kv), gpu)
+    kernel(packed(q), packed(kv), indices, plan, packed(lse), result, scale, int(normalize))
+    return result

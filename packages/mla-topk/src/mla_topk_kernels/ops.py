@@ -1,0 +1,194 @@
+"""The public functions: they check their arguments, then call the operators of `library`."""
+
+import torch
+from torch import Tensor
+
+from . import library
+from ._shared import checks
+from ._shared.dispatch import precise_dtype
+from ._shared.offsets import prepare_indices, prepare_key_ranges
+
+MAX_DIM = 576  # q and two tiles of this width fill Hopper's shared memory
+
+
+def _check_latents(q: Tensor, kv: Tensor) -> None:
+    checks.check_shape("q", q, "T H D")
+    checks.check_shape("kv", kv, "S D", D=q.shape[2])
+    checks.check_head_size("q", q, MAX_DIM)
+    if q.shape[1] == 0:
+        raise ValueError(f"q must have at least one head, got shape {list(q.shape)}")
+
+
+def every_key(q: Tensor, kv: Tensor) -> Tensor:
+    """The `[T,S]` indices of dense attention, as a view of one row."""
+    _check_latents(q, kv)
+    return torch.arange(kv.shape[0], dtype=torch.int32, device=q.device).expand(q.shape[0], -1)
+
+
+def _prepare(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    offsets: Tensor | None,
+    key_ranges: Tensor | None,
+    sm_scale: float | None,
+) -> tuple[tuple[Tensor, Tensor, Tensor, Tensor], float]:
+    """Check the inputs. Return q, kv, int32 indices and key ranges, and a positive scale."""
+    _check_latents(q, kv)
+    q, kv = checks.to_working_dtype(q=q, kv=kv)
+    checks.check_shape("indices", indices, "T K", T=q.shape[0])
+    checks.check_same_device(q=q, indices=indices)
+    indices = prepare_indices("indices", indices)
+    key_ranges = prepare_key_ranges(q.shape[0], kv.shape[0], q.device, offsets, key_ranges)
+    scale = checks.resolve_scale("sm_scale", sm_scale, q.shape[2])
+    if scale <= 0:  # the kernels mask and take a row's maximum before they scale it
+        q, scale = (-q, -scale) if scale else (0 * q, 1.0)
+    if kv.shape[0] == 0:  # the kernels need a row to point at, though no range reaches it
+        kv = torch.nn.functional.pad(kv, (0, 0, 0, 1))
+    return (q, kv, indices, key_ranges), scale
+
+
+def _per_head(name: str, x: Tensor, layout: str, q: Tensor) -> Tensor:
+    checks.check_shape(name, x, layout, T=q.shape[0], H=q.shape[1])
+    checks.check_dtype(name, x, checks.FLOAT_DTYPES)
+    checks.check_same_device(**{"q": q, name: x})
+    return x.to(precise_dtype(q.dtype))
+
+
+def attend_with_statistics(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    offsets: Tensor | None,
+    key_ranges: Tensor | None,
+    sink: Tensor | None,
+    dim_v: int,
+    sm_scale: float | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`sparse_mla`, and also each row's lse and largest score without the sink."""
+    inputs, scale = _prepare(q, kv, indices, offsets, key_ranges, sm_scale)
+    if not isinstance(dim_v, (int, torch.SymInt)):
+        raise TypeError(f"dim_v must be an int, got {type(dim_v).__name__}")
+    if not 0 < dim_v <= q.shape[2] or (q.is_cuda and dim_v % 8):
+        raise ValueError(
+            f"dim_v must be from 1 to D={q.shape[2]}, and a multiple of 8 on CUDA, got {dim_v}"
+        )
+    if sink is not None:
+        sink = _per_head("sink", sink, "H", inputs[0])
+    return library.forward(*inputs, sink, dim_v, scale)
+
+
+def sparse_mla(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    offsets: Tensor | None = None,
+    *,
+    dim_v: int = 512,
+    sm_scale: float | None = None,
+    key_ranges: Tensor | None = None,
+    sink: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attend to each query's chosen rows of a latent that all heads share.
+
+        lse_h = log(exp(sink_h) + Σ_k exp(scale·q_h·kv_k))
+        out_h = Σ_k exp(scale·q_h·kv_k - lse_h)·kv_k[:dim_v]
+
+    Gradients reach q, kv and sink, through both results.
+
+    Args:
+        q: `[T,H,D]`, packed tokens. On CUDA, bf16 or fp16 (or fp32 under autocast), with D a
+            multiple of 8 up to 576.
+        kv: `[S,D]`. Its first `dim_v` channels are also the value.
+        indices: `[T,K]`, counted from the start of the query's sequence. One that is negative or
+            after its query is ignored, wherever it stands. Valid ones must be distinct.
+        offsets: `[N+1]`, default one sequence. Tokens past the last offset are padding.
+        dim_v: The value's width.
+        sm_scale: Defaults to D^-½.
+        key_ranges: `[T,2]`, instead of offsets. Query t sees rows `start <= s < end`, clamped to
+            `[0,S]`, and its indices count from `start`. Only with this may S differ from T.
+        sink: `[H]`, an extra logit with no value.
+
+    Returns:
+        `out` `[T,H,dim_v]`, and `lse` `[T,H]` in fp32 (fp64 for fp64 inputs) and natural log. A
+        row with no valid index has out 0 and lse -inf, or the sink.
+
+    Raises:
+        TypeError, ValueError: For a wrong shape, dtype or device, or both offsets and key ranges.
+            Offsets that fall or overshoot raise on the CPU and trip an assertion on CUDA.
+        RuntimeError: From the backward on CUDA, if deterministic algorithms are required.
+    """
+    return attend_with_statistics(q, kv, indices, offsets, key_ranges, sink, dim_v, sm_scale)[:2]
+
+
+@torch.no_grad()
+def attention_target(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    lse: Tensor,
+    offsets: Tensor | None = None,
+    *,
+    sm_scale: float | None = None,
+    key_ranges: Tensor | None = None,
+    normalize: bool = True,
+) -> Tensor:
+    """What the indexer learns from: each slot's attention probability, summed over heads.
+
+        target_k = Σ_h exp(scale·q_h·kv_k - lse_h)
+
+    Args:
+        q, kv, indices, offsets, sm_scale, key_ranges: As for `sparse_mla`, with its errors.
+        lse: `[T,H]` in natural log, from `sparse_mla` or from dense attention. A head whose lse
+            is infinite adds nothing.
+        normalize: Divide each row by its sum. Turn it off to all-reduce over heads first.
+
+    Returns:
+        fp32 `[T,K]` without gradient, zero in ignored slots. An empty row stays zero.
+    """
+    inputs, scale = _prepare(q, kv, indices, offsets, key_ranges, sm_scale)
+    return library.target(*inputs, _per_head("lse", lse, "T H", inputs[0]), scale, bool(normalize))
+
+
+@torch.no_grad()
+def dense_attention_target(
+    q: Tensor,
+    kv: Tensor,
+    offsets: Tensor | None = None,
+    *,
+    queries: slice | None = None,
+    sm_scale: float | None = None,
+    key_ranges: Tensor | None = None,
+    sink: Tensor | None = None,
+    lse: Tensor | None = None,
+    normalize: bool = True,
+) -> Tensor:
+    """`attention_target` over all visible keys, for the dense warm-up, a slice at a time.
+
+    Args:
+        q, kv, offsets, sm_scale, key_ranges, sink: As for `sparse_mla`, for all T queries.
+        queries: The n queries wanted, such as `slice(0, 1024)`. Defaults to all.
+        lse: `[T,H]` from dense attention, if it is at hand; it must include any sink. Without it
+            the slice's own is computed, in one more pass.
+        normalize: As for `attention_target`.
+
+    Returns:
+        fp32 `[n,S]` without gradient. Column j is index j: the key j rows after the start of the
+        query's sequence or range. Columns past its end are zero.
+    """
+    queries = slice(None) if queries is None else queries
+    if not isinstance(queries, slice):
+        raise TypeError(f"queries must be a slice or None, got {type(queries).__name__}")
+    _check_latents(q, kv)
+    ranges = prepare_key_ranges(q.shape[0], kv.shape[0], q.device, offsets, key_ranges)[queries]
+    indices = every_key(q, kv)[queries]
+    if lse is None:
+        dim_v = min(q.shape[2], 512)
+        lse = sparse_mla(
+            q[queries], kv, indices, dim_v=dim_v, sm_scale=sm_scale, key_ranges=ranges, sink=sink
+        )[1]
+    else:
+        lse = _per_head("lse", lse, "T H", q)[queries]
+    return attention_target(
+        q[queries], kv, indices, lse, sm_scale=sm_scale, key_ranges=ranges, normalize=normalize
+    )

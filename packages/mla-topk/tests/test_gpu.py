@@ -1,0 +1,105 @@
+"""Production sizes, races and memory errors."""
+
+import shutil
+from functools import partial
+
+import pytest
+import torch
+
+from mla_topk_kernels import attention_target, sparse_mla
+from mla_topk_kernels._shared.accuracy import get_err_ratio
+from mla_topk_kernels._shared.bench import peak_mib
+from mla_topk_kernels.testing import assert_matches_definition, make_inputs, results_of
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("release_memory")]
+make = partial(make_inputs, dtype=torch.bfloat16, device="cuda")
+
+
+def last_queries(tokens, keys):
+    return torch.tensor([[0, end + 1] for end in range(keys - tokens, keys)], device="cuda")
+
+
+def step(x, **options):
+    results = results_of(lambda q, kv: sparse_mla(q, kv, x.indices, **options), x)
+    return [*results, attention_target(*x[:3], results[1], **options)]
+
+
+@pytest.mark.parametrize(
+    ("heads", "topk", "dim", "dtype"),
+    [
+        *((heads, 2048, 576, torch.bfloat16) for heads in (8, 32, 64, 128)),
+        (64, 2048, 576, torch.float16),
+        (128, 512, 512, torch.bfloat16),
+    ],
+)
+def test_at_size(heads, topk, dim, dtype):
+    x = make(280, heads, topk, dim, keys=4096, dtype=dtype)
+    sink = torch.randn(heads, device="cuda") + 8
+    assert_matches_definition(x, sink, key_ranges=last_queries(280, 4096), sm_scale=0.1352)
+
+
+@pytest.mark.parametrize("heads", [16, 128])
+def test_other_gpus_kernels(heads, monkeypatch):
+    from mla_topk_kernels._shared import tilelang_tools
+
+    gpu = tilelang_tools.gpu_of(torch.empty(0, device="cuda"))._replace(wgmma=False)
+    monkeypatch.setattr(tilelang_tools, "gpu_of", lambda x: gpu)
+    x = make(140, heads, 2048, keys=4096)
+    assert_matches_definition(x, key_ranges=last_queries(140, 4096))
+
+
+@pytest.mark.parametrize("heads", [16, 64])
+def test_scores_that_keep_rising(heads):
+    """Each tile raises the maximum, by steps on both sides of the forward's slack."""
+    x = make(4, heads, 1024, keys=1024)
+    x.q[..., -1] = torch.linspace(0, 8, heads)
+    x.kv[:, -1] = torch.arange(1024) * 0.7
+    indices = torch.arange(1024, device="cuda").expand(4, -1)
+    assert_matches_definition(x._replace(indices=indices), key_ranges=last_queries(4, 1024))
+
+
+@pytest.mark.parametrize("heads", [16, 128])
+def test_repeats_agree(heads):
+    x = make(1500, heads, 700)
+    x.indices[torch.rand(1500) < 0.2] = -1
+    expected = step(x)
+    for _ in range(20):
+        results = step(x)
+        assert get_err_ratio(results[3], expected[3]) < 5e-4  # grad_kv's sums are in any order
+        assert all(torch.equal(results[i], expected[i]) for i in (0, 1, 2, 4))
+
+
+def test_memory():
+    x = make(2048, 64, 1024)
+    results = sum(t.nbytes for t in (x.q, x.kv, x.grad_out, x.indices))
+    assert peak_mib(lambda: step(x)) * 2**20 < results + 2 * x.kv.nbytes + 10 * x.grad_lse.nbytes
+
+
+def test_past_two_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 25 * 2**30:
+        pytest.skip("needs 25 GiB of free GPU memory")
+    tokens, keys, own = 33000, 3_750_000, 100
+    small = make(4, 128, 80, keys=own)
+    big = type(small)(
+        *(t.new_zeros(keys if t is small.kv else tokens, *t.shape[1:]) for t in small)
+    )
+    assert min(big.grad_out[:-4].numel(), big.kv[:-own].numel()) > 2**31
+    for whole, part in zip(big, small, strict=True):
+        whole[-len(part) :] = part
+    ranges = torch.zeros(tokens, 2, dtype=torch.int64, device="cuda")
+    ranges[-4:] = last_queries(4, own) + keys - own
+    expected = step(small, key_ranges=last_queries(4, own))
+    results = step(big, key_ranges=ranges)
+    torch.testing.assert_close(
+        [x[-len(y) :] for x, y in zip(results, expected, strict=True)], expected
+    )
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_gpu_other_than_the_current_one():
+    assert_matches_definition(make(100, 64, 70, device="cuda:1"))
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_sanitizer_finds_no_bad_access(sanitize):
+    assert "ERROR SUMMARY: 0 errors" in sanitize("mla_|plan_tiles")

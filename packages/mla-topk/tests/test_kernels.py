@@ -1,0 +1,59 @@
+"""The kernels without a GPU: compiled for their resources. TileLang cannot run them here."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from mla_topk_kernels._shared.testing import SHARED_MEMORY_LIMIT, subprocess_env
+from mla_topk_kernels.testing import make_inputs
+
+kernels = pytest.importorskip("mla_topk_kernels.kernels")
+tilelang_tools = pytest.importorskip("mla_topk_kernels._shared.tilelang_tools")
+
+
+def launch_all(tokens, heads, topk, dim=576, dim_v=512):
+    q, kv, indices, out, lse = make_inputs(tokens, heads, topk, dim, dim_v, dtype=torch.bfloat16)
+    inputs = q, kv, indices, torch.zeros(tokens, 2, dtype=torch.int32)
+    kernels.forward(*inputs, lse[0], dim_v, 0.1)
+    kernels.backward(out, lse, *inputs, out, lse, 0.1)
+    kernels.target(*inputs, lse, 0.1, True)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("arch", "heads", "dim", "dim_v"),
+    [
+        (90, 128, 576, 512),
+        (90, 32, 512, 512),
+        (90, 4, 40, 32),
+        (80, 64, 576, 512),
+        (100, 16, 576, 512),
+    ],
+)
+def test_every_kernel_compiles_and_fits(arch, heads, dim, dim_v):
+    if not tilelang_tools.has_compiler():
+        pytest.skip("needs nvcc")
+    with tilelang_tools.compile_only(arch) as shared_bytes:
+        launch_all(4, heads, 8, dim, dim_v)
+    assert len(shared_bytes) == 4
+    assert max(shared_bytes.values()) <= SHARED_MEMORY_LIMIT[arch]
+
+
+def test_new_lengths_compile_nothing():
+    with tilelang_tools.compile_only(90, compile=False) as variants:
+        for tokens, heads, topk in ((1, 33, 1), (77, 64, 50), (256, 48, 2048)):
+            launch_all(tokens, heads, topk)
+    assert len(variants) == 4
+
+
+def test_the_cpu_path_needs_no_tilelang():
+    program = (
+        "import sys; sys.modules['tilelang'] = None; import torch, mla_topk_kernels as m;"
+        "x, i = torch.ones(1, 1, 8), torch.tensor([[0]]);"
+        "print(m.sparse_mla(x, x[0], i, dim_v=8)[0].sum().item())"
+    )
+    assert (
+        float(subprocess.check_output([sys.executable, "-c", program], env=subprocess_env())) == 8
+    )
