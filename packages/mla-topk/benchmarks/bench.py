@@ -66,7 +66,7 @@ def check(name: str, calls: Calls, x: Inputs) -> Tensor:
     ranges = prepare_key_ranges(len(x.q), len(x.kv), x.q.device, None, None)
     inputs = x.q[last].float(), x.kv.float(), x.indices[last], ranges[last]
     out, lse, _ = reference.forward(*inputs, torch.full_like(x.grad_lse[0], -1e30), DIM_V, SCALE)
-    grads = reference.backward(x.grad_out[last], 0 * lse, *inputs, out, lse, SCALE)[:2]
+    grads = reference.backward(x.grad_out[last], 0 * lse, *inputs, out, lse, SCALE, False)[:2]
     expected = [out, lse, *grads, reference.target(*inputs, lse, SCALE, True)]
 
     grad_out = torch.zeros_like(x.grad_out)

@@ -147,3 +147,19 @@ def test_dense_target_by_slices(make, device, normalize):
     chosen = key_rows(indices, ranges, 150)
     sparse = attention_target(q, kv, indices, lse, offsets, **options)
     assert_accurate(sparse, definition(q.double(), kv.double(), chosen), definition(q, kv, chosen))
+
+
+@pytest.mark.parametrize("blocks", [1, 2])
+def test_ragged_target_from_the_backward(make, device, blocks):
+    x, offsets = make(150, 100), torch.tensor([0, 20, 145])
+    x = type(x)(*(torch.cat([t] * blocks, 1) if i in (0, 3, 4) else t for i, t in enumerate(x)))
+    x.indices[::2] = x.indices[::2].flip(1)
+    sink = torch.randn(x.q.shape[1], device=device)
+    expected = assert_matches_definition(x, sink, offsets=offsets)
+
+    def op(q, kv, probe):
+        dim_v = x.grad_out.shape[2]
+        return sparse_mla(q, kv, x.indices, offsets, dim_v=dim_v, sink=sink, target_probe=probe)
+
+    results = results_of(op, x, torch.empty(150, 100, device=device))[2:]
+    torch.testing.assert_close(results, [expected[n] for n in ("grad_q", "grad_kv", "mass")])

@@ -33,6 +33,7 @@ ranges = torch.zeros(6, 2).int()
         ({"key_ranges": ranges.float()}, TypeError, "key_ranges must be torch.int32"),
         ({"dim_v": 512}, ValueError, "dim_v must be from 1 to D=16.* got 512"),
         ({"dim_v": 8.0}, TypeError, "dim_v must be an int"),
+        ({"target_probe": torch.empty(6, 3)}, ValueError, "must require a gradient"),
         ({"sink": torch.zeros(3)}, ValueError, r"sink must have shape \[H=2\]"),
     ],
 )

@@ -8,16 +8,8 @@ import torch
 
 from mla_topk_kernels import MLAConfig, SparseMLA
 from mla_topk_kernels._shared.accuracy import assert_accurate
+from mla_topk_kernels._shared.tiny_models import SIZES, trace_attention
 
-SIZES = {
-    "hidden_size": 48,
-    "num_attention_heads": 3,
-    "q_lora_rank": 24,
-    "kv_lora_rank": 32,
-    "qk_nope_head_dim": 16,
-    "qk_rope_head_dim": 8,
-    "v_head_dim": 12,
-}
 YARN = {
     "rope_type": "yarn",
     "rope_theta": 10000.0,
@@ -30,67 +22,45 @@ TOKENS = 40
 
 
 def trace(model_type, topk, **options):
-    """Run a one-layer model. Return its attention, what that was given, chose and gave."""
-    transformers = pytest.importorskip("transformers")
-    config = transformers.AutoConfig.for_model(
-        model_type,
-        **SIZES,
-        **options,
-        num_key_value_heads=3,
-        num_hidden_layers=1,
-        vocab_size=50,
-        intermediate_size=16,
-        index_topk=topk,
-        index_n_heads=4,
-        index_head_dim=16,
-        max_position_embeddings=163840,
-    )
-    model = transformers.AutoModel.from_config(config, attn_implementation="eager")
-    attention, seen = model.layers[0].self_attn, {}
-    for weight in attention.parameters():
-        torch.nn.init.normal_(weight, std=0.2 if weight.ndim == 2 else 1.0)
-    attention.indexer.register_forward_hook(lambda *call: seen.update(indices=call[-1][0]))
-    attention.q_a_layernorm.register_forward_hook(lambda *call: seen.update(latent=call[-1][0]))
-    attention.register_forward_hook(
-        lambda _, args, kwargs, result: seen.update(kwargs, out=result[0][0]), with_kwargs=True
-    )
-    model(torch.randint(50, (1, TOKENS)), use_cache=False)
-    layer = SparseMLA(config)
-    loaded = layer.load_state_dict(attention.state_dict(), strict=False)
+    """Return our layer with the weights of a traced one, and the trace."""
+    pytest.importorskip("transformers")
+    seen = trace_attention(model_type, TOKENS, topk, **options)
+    layer = SparseMLA(seen.config)
+    loaded = layer.load_state_dict(seen.attention.state_dict(), strict=False)
     assert not loaded.missing_keys
     assert all(key.startswith("indexer.") for key in loaded.unexpected_keys)
-    inputs = seen["hidden_states"][0].detach(), [x[0] for x in seen["position_embeddings"]]
-    return attention, layer, inputs, seen
+    return layer, seen
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v32", "glm_moe_dsa"])
 @pytest.mark.parametrize("options", [{}, {"attention_bias": True, "rope_parameters": YARN}])
 @pytest.mark.parametrize("dense", [False, True])
 def test_matches_transformers(model_type, options, dense):
-    theirs, ours, inputs, seen = trace(model_type, TOKENS if dense else 8, **options)
-    q, kv, latent = ours.project(*inputs)
-    out, lse = ours.attend(q, kv, None if dense else seen["indices"])
+    ours, seen = trace(model_type, TOKENS if dense else 8, **options)
+    q, kv, latent = ours.project(seen.x, seen.rope)
+    out, lse = ours.attend(q, kv, None if dense else seen.indices)
     assert lse.shape == (TOKENS, 3)
-    assert ours.sm_scale == pytest.approx(theirs.scaling)
-    torch.testing.assert_close([latent, out], [seen["latent"], seen["out"]], atol=2e-5, rtol=1e-4)
-    for result in (out, seen["out"]):
+    assert ours.sm_scale == pytest.approx(seen.attention.scaling)
+    torch.testing.assert_close([latent, out], [seen.latent, seen.out], atol=2e-5, rtol=1e-4)
+    for result in (out, seen.out):
         result.square().mean().backward()
     for name, weight in ours.named_parameters():
         torch.testing.assert_close(
-            weight.grad, theirs.get_parameter(name).grad, atol=2e-5, rtol=1e-4
+            weight.grad, seen.attention.get_parameter(name).grad, atol=2e-5, rtol=1e-4
         )
 
 
 def test_under_autocast(device):
-    _, layer, (x, rope), seen = trace("deepseek_v32", 8)
+    layer, seen = trace("deepseek_v32", 8)
+    x, rope = seen.x, seen.rope
     with torch.autocast("cpu", torch.bfloat16):
-        baseline = layer(x, rope, seen["indices"])[0]
-    inputs = x.to(device), [part.to(device) for part in rope], seen["indices"].to(device)
+        baseline = layer(x, rope, seen.indices)[0]
+    inputs = x.to(device), [part.to(device) for part in rope], seen.indices.to(device)
     with torch.autocast(device, torch.bfloat16):
         out = layer.to(device)(*inputs)[0]
     assert out.dtype == torch.bfloat16
-    assert_accurate(out, seen["out"], baseline)
-    assert (out.cpu() - seen["out"]).norm() < 0.03 * seen["out"].norm()
+    assert_accurate(out, seen.out, baseline)
+    assert (out.cpu() - seen.out).norm() < 0.03 * seen.out.norm()
 
 
 def test_the_released_models_scale():

@@ -12,7 +12,7 @@ FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
 
 
-def check_shape(name: str, x: Tensor, layout: str, **sizes: int) -> None:
+def check_shape(name: str, x: object, layout: str, **sizes: int) -> None:
     """Require a tensor with the axes of `layout`, such as `"T 1 D"`, and the given sizes."""
     axes = layout.split()
     if not isinstance(x, Tensor):
@@ -108,3 +108,10 @@ def alert_not_deterministic(what: str) -> None:
         if not torch.is_deterministic_algorithms_warn_only_enabled():
             raise RuntimeError(message)
         warnings.warn(message, stacklevel=2)
+
+
+def with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
+    """Move a scale's sign into q. Kernels take maxima and apply masks before they scale."""
+    if scale > 0:
+        return q, scale
+    return (-q, -scale) if scale else (0 * q, 1.0)

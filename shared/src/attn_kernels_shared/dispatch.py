@@ -1,6 +1,10 @@
 """Which implementation a tensor gets."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -45,3 +49,17 @@ def is_plain_eager(*tensors: Tensor) -> bool:
         and not torch._C._are_functorch_transforms_active()
         and all(type(x) is Tensor and not x.is_meta for x in tensors)
     )
+
+
+@contextmanager
+def implementation(package: str, x: Tensor, use_kernels: bool) -> Iterator[ModuleType]:
+    """Give a package's `kernels` or its `reference`, set up to run on x's device.
+
+    The kernels are imported on first use, so the CPU path needs neither Triton nor TileLang.
+    """
+    if use_kernels:
+        with torch.cuda.device_of(x):
+            yield import_module(f"{package}.kernels")
+    else:
+        with torch.autocast("cpu", enabled=False):
+            yield import_module(f"{package}.reference")

@@ -1,8 +1,10 @@
 """Modules that several packages' layers are built from."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from .checks import check_shape
 from .dispatch import precise_dtype
 
 
@@ -13,3 +15,20 @@ class RMSNorm(nn.RMSNorm):
         precise = precise_dtype(x.dtype)
         weight = self.weight.to(precise)
         return F.rms_norm(x.to(precise), self.normalized_shape, weight, self.eps).to(x.dtype)
+
+
+def split_rope(position_embeddings: tuple[Tensor, Tensor], tokens: int, dim: int) -> list[Tensor]:
+    """Check transformers' `(cos, sin)`, which hold each angle twice. Return `[T,dim/2]` each."""
+    for part in position_embeddings:
+        check_shape("position_embeddings", part, "T rope", T=tokens, rope=dim)
+    return [part[:, : dim // 2] for part in position_embeddings]
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, interleaved: bool) -> Tensor:
+    """RoPE on neighbouring pairs of channels, or on the two halves, in at least fp32.
+
+    Either way the result is laid out in halves, as in transformers.
+    """
+    wide = x.to(precise_dtype(x.dtype))
+    first, second = wide.unflatten(-1, (-1, 2)).unbind(-1) if interleaved else wide.chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)

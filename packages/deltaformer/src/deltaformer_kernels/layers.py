@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ._shared import checks
 from ._shared.dispatch import precise_dtype
-from ._shared.layers import RMSNorm
+from ._shared.layers import RMSNorm, rotate
 from ._shared.offsets import prepare_token_indices
 from .cache import DeltaFormerCache
 from .ops import check_packing, deltaformer_attn, deltaformer_decode
@@ -19,12 +19,7 @@ def _rotate(q: Tensor, k: Tensor, positions: Tensor, theta: float) -> tuple[Tens
     frequencies = theta ** -(torch.arange(0, dim, 2, device=q.device, dtype=precise) / dim)
     angles = positions[:, :, None, None] * frequencies
     cos, sin = angles.cos(), angles.sin()
-
-    def turn(x: Tensor) -> Tensor:
-        first, second = x.chunk(2, dim=-1)
-        return torch.cat([first * cos - second * sin, second * cos + first * sin], -1).to(x.dtype)
-
-    return turn(q), turn(k)
+    return rotate(q, cos, sin, interleaved=False), rotate(k, cos, sin, interleaved=False)
 
 
 class DeltaFormerAttention(nn.Module):

@@ -1,31 +1,20 @@
 """The `torch.library` operators behind `ops`. They take checked, normalised arguments."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import reference
 from ._shared.checks import check_values
-from ._shared.dispatch import is_plain_eager, namespace_of, precise_dtype, runs_triton
+from ._shared.dispatch import (
+    implementation,
+    is_plain_eager,
+    namespace_of,
+    precise_dtype,
+    runs_triton,
+)
 
 _NAMESPACE = namespace_of(__name__)
-
-
-@contextmanager
-def _implementation(q: Tensor) -> Iterator[ModuleType]:
-    """Give the kernels or the reference, set up to run on q's device."""
-    if q.numel() and runs_triton(q):
-        from . import kernels  # imports Triton, which the CPU path does not need
-
-        with torch.cuda.device_of(q):
-            yield kernels
-    else:
-        with torch.autocast("cpu", enabled=False):
-            yield reference
 
 
 def _forward(
@@ -40,7 +29,7 @@ def _forward(
     keep_a: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """See `reference.forward`. Only the first result carries a gradient."""
-    with _implementation(q) as impl:
+    with implementation(__package__, q, q.numel() > 0 and runs_triton(q)) as impl:
         return impl.forward(q, k, v, beta, offsets, lengths, scale, gated, keep_a)
 
 
@@ -58,7 +47,7 @@ def _backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """See `reference.backward`."""
-    with _implementation(q) as impl:
+    with implementation(__package__, q, q.numel() > 0 and runs_triton(q)) as impl:
         return impl.backward(grad_out, q, k, beta, u, a, lse, gate_logit, offsets, lengths, scale)
 
 
@@ -84,7 +73,7 @@ def decode(
         check_values(
             needed <= capacity, f"lengths must fit the cache's capacity, {capacity}", needed
         )
-    with _implementation(q) as impl:
+    with implementation(__package__, q, q.numel() > 0 and runs_triton(q)) as impl:
         return impl.decode(q, k, v, beta, counts, k_cache, u_cache, lengths, scale)
 
 

@@ -34,9 +34,7 @@ def _prepare(
     if attention_mask is not None:
         checks.check_shape("attention_mask", attention_mask, "B T", B=batch, T=tokens)
     checks.check_same_device(k=k, beta=beta, attention_mask=attention_mask)
-    scale = checks.resolve_scale("scale", scale, dim)
-    if scale < 0:  # the kernels take a row's maximum before they scale it
-        q, scale = -q, -scale
+    q, scale = checks.with_positive_scale(q, checks.resolve_scale("scale", scale, dim))
     if attention_mask is None:
         return [q, k, v, beta], None, scale
     order = Compaction(attention_mask)

@@ -119,7 +119,7 @@ def forward(
     """Compute the output, and what the backward needs.
 
     Args:
-        q, k, v, beta, scale: As for `deltaformer_attn`, with `scale` not negative.
+        q, k, v, beta, scale: As for `deltaformer_attn`, with `scale` positive.
         offsets: int32 `[N+1]` for packed sequences, or None.
         lengths: int32 `[B]` for rows that end in padding, or None.
         gated: False fixes the gate at 1, which makes the output u.

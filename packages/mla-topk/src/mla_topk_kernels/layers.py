@@ -9,8 +9,7 @@ from einops import einsum
 from torch import Tensor, nn
 
 from ._shared import checks
-from ._shared.dispatch import precise_dtype
-from ._shared.layers import RMSNorm
+from ._shared.layers import RMSNorm, rotate, split_rope
 from .ops import every_key, sparse_mla
 
 
@@ -37,12 +36,6 @@ def _softmax_scale(config: Any) -> float:
     if rope.get("rope_type", "default") != "default" and rope.get("mscale_all_dim"):
         scale *= (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
     return scale
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE on neighbouring pairs of channels. The result is in halves, as in transformers."""
-    even, odd = x.to(precise_dtype(x.dtype)).unflatten(-1, (-1, 2)).unbind(-1)
-    return torch.cat([even * cos - odd * sin, odd * cos + even * sin], dim=-1).to(x.dtype)
 
 
 class SparseMLA(nn.Module):
@@ -102,18 +95,18 @@ class SparseMLA(nn.Module):
         """
         x, rotary = hidden_states, self.qk_rope_head_dim
         checks.check_shape("hidden_states", x, "T hidden_size", hidden_size=self.hidden_size)
-        for part in position_embeddings:
-            checks.check_shape("position_embeddings", part, "T rope", T=x.shape[0], rope=rotary)
-        cos, sin = (part[:, : rotary // 2] for part in position_embeddings)
+        cos, sin = split_rope(position_embeddings, x.shape[0], rotary)
 
         q_latent = self.q_a_layernorm(self.q_a_proj(x))
         heads = self.q_b_proj(q_latent).unflatten(1, (self.num_heads, -1))
         q_plain, q_rotary = heads.split([self.qk_nope_head_dim, rotary], dim=-1)
         absorbed = einsum(q_plain, self._up_projections()[0], "t h d, h d c -> t h c")
-        q = torch.cat([absorbed, _rotate(q_rotary, cos[:, None], sin[:, None])], dim=-1)
+        q_rotary = rotate(q_rotary, cos[:, None], sin[:, None], interleaved=True)
+        q = torch.cat([absorbed, q_rotary], dim=-1)
 
         latent, k_rotary = self.kv_a_proj_with_mqa(x).split([self.kv_lora_rank, rotary], dim=-1)
-        kv = torch.cat([self.kv_a_layernorm(latent), _rotate(k_rotary, cos, sin)], dim=-1)
+        k_rotary = rotate(k_rotary, cos, sin, interleaved=True)
+        kv = torch.cat([self.kv_a_layernorm(latent), k_rotary], dim=-1)
         return q, kv, q_latent
 
     def attend(
@@ -124,6 +117,7 @@ class SparseMLA(nn.Module):
         offsets: Tensor | None = None,
         *,
         key_ranges: Tensor | None = None,
+        target_probe: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Return the output `[T,hidden_size]` and lse `[T,H]`. Without `indices` it is dense.
 
@@ -137,6 +131,7 @@ class SparseMLA(nn.Module):
             dim_v=self.kv_lora_rank,
             sm_scale=self.sm_scale,
             key_ranges=key_ranges,
+            target_probe=target_probe,
         )
         values = einsum(out, self._up_projections()[1], "t h c, h d c -> t h d")
         return self.o_proj(values.flatten(1)), lse

@@ -1,31 +1,14 @@
 """The `torch.library` operators behind `ops`. They take checked, normalised arguments."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import reference
-from ._shared.dispatch import namespace_of, precise_dtype
+from ._shared.dispatch import implementation, namespace_of, precise_dtype
 
 _NAMESPACE = namespace_of(__name__)
-
-
-@contextmanager
-def _implementation(q: Tensor, indices: Tensor) -> Iterator[ModuleType]:
-    """Give the kernels or the reference, set up to run on q's device."""
-    if q.is_cuda and indices.numel():
-        from . import kernels  # imports TileLang, which the CPU path does not need
-
-        with torch.cuda.device_of(q):
-            yield kernels
-    else:
-        with torch.autocast("cpu", enabled=False):
-            yield reference
 
 
 @torch.library.custom_op(f"{_NAMESPACE}::forward", mutates_args=())
@@ -35,13 +18,14 @@ def forward(
     indices: Tensor,
     key_ranges: Tensor,
     sink: Tensor | None,
+    target_probe: Tensor | None,
     dim_v: int,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return `out` and `lse`, then without gradient the keys' own lse and largest score."""
     if sink is None:
         sink = q.new_full(q.shape[1:2], -math.inf, dtype=precise_dtype(q.dtype))
-    with _implementation(q, indices) as impl:
+    with implementation(__package__, q, q.is_cuda and indices.numel() > 0) as impl:
         out, keys_lse, max_logits = impl.forward(q, kv, indices, key_ranges, sink, dim_v, scale)
     return out, keys_lse.logaddexp(sink), keys_lse, max_logits
 
@@ -57,10 +41,13 @@ def backward(
     out: Tensor,
     lse: Tensor,
     scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
+    with_mass: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """See `reference.backward`."""
-    with _implementation(q, indices) as impl:
-        return impl.backward(grad_out, grad_lse, q, kv, indices, key_ranges, out, lse, scale)
+    with implementation(__package__, q, q.is_cuda and indices.numel() > 0) as impl:
+        return impl.backward(
+            grad_out, grad_lse, q, kv, indices, key_ranges, out, lse, scale, with_mass
+        )
 
 
 @torch.library.custom_op(f"{_NAMESPACE}::target", mutates_args=())
@@ -74,7 +61,7 @@ def target(
     normalize: bool,
 ) -> Tensor:
     """See `reference.target`."""
-    with _implementation(q, indices) as impl:
+    with implementation(__package__, q, q.is_cuda and indices.numel() > 0) as impl:
         return impl.target(q, kv, indices, key_ranges, lse, scale, normalize)
 
 
@@ -90,9 +77,11 @@ def _forward_shapes(q: Tensor, *args: Any) -> tuple[Tensor, ...]:
 
 @backward.register_fake
 def _backward_shapes(
-    grad_out: Tensor, grad_lse: Tensor, q: Tensor, kv: Tensor, *args: Any
+    grad_out: Tensor, grad_lse: Tensor, q: Tensor, kv: Tensor, indices: Tensor, *args: Any
 ) -> tuple[Tensor, ...]:
-    return q.new_empty(q.shape), kv.new_empty(kv.shape), _per_head(q)
+    with_mass = args[-1]
+    mass = grad_lse.new_empty(indices.shape if with_mass else 0)
+    return q.new_empty(q.shape), kv.new_empty(kv.shape), _per_head(q), mass
 
 
 @target.register_fake
@@ -101,7 +90,8 @@ def _target_shapes(q: Tensor, kv: Tensor, indices: Tensor, *args: Any) -> Tensor
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    q, kv, indices, key_ranges, sink, _, ctx.scale = inputs
+    q, kv, indices, key_ranges, sink, target_probe, _, ctx.scale = inputs
+    ctx.with_mass = target_probe is not None
     ctx.save_for_backward(q, kv, indices, key_ranges, *output[:2], sink)
     ctx.mark_non_differentiable(*output[2:])
 
@@ -110,11 +100,13 @@ def _differentiate(
     ctx: Any, grad_out: Tensor, grad_lse: Tensor, *unused: Tensor
 ) -> tuple[Tensor | None, ...]:
     *saved, lse, sink = ctx.saved_tensors
-    grad_q, grad_kv, delta = backward(grad_out, grad_lse, *saved, lse, ctx.scale)
+    grad_q, grad_kv, delta, mass = backward(
+        grad_out, grad_lse, *saved, lse, ctx.scale, ctx.with_mass
+    )
     grad_sink = None
     if sink is not None:  # it is a key whose value is zero
         grad_sink = -torch.where(lse.isfinite(), (sink - lse).exp() * delta, 0).sum(0)
-    return grad_q, grad_kv, None, None, grad_sink, None, None
+    return grad_q, grad_kv, None, None, grad_sink, mass if ctx.with_mass else None, None, None
 
 
 forward.register_autograd(_differentiate, setup_context=_save)

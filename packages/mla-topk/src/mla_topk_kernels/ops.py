@@ -40,9 +40,7 @@ def _prepare(
     checks.check_same_device(q=q, indices=indices)
     indices = prepare_indices("indices", indices)
     key_ranges = prepare_key_ranges(q.shape[0], kv.shape[0], q.device, offsets, key_ranges)
-    scale = checks.resolve_scale("sm_scale", sm_scale, q.shape[2])
-    if scale <= 0:  # the kernels mask and take a row's maximum before they scale it
-        q, scale = (-q, -scale) if scale else (0 * q, 1.0)
+    q, scale = checks.with_positive_scale(q, checks.resolve_scale("sm_scale", sm_scale, q.shape[2]))
     if kv.shape[0] == 0:  # the kernels need a row to point at, though no range reaches it
         kv = torch.nn.functional.pad(kv, (0, 0, 0, 1))
     return (q, kv, indices, key_ranges), scale
@@ -64,6 +62,7 @@ def attend_with_statistics(
     sink: Tensor | None,
     dim_v: int,
     sm_scale: float | None,
+    target_probe: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`sparse_mla`, and also each row's lse and largest score without the sink."""
     inputs, scale = _prepare(q, kv, indices, offsets, key_ranges, sm_scale)
@@ -75,7 +74,13 @@ def attend_with_statistics(
         )
     if sink is not None:
         sink = _per_head("sink", sink, "H", inputs[0])
-    return library.forward(*inputs, sink, dim_v, scale)
+    if target_probe is not None:
+        checks.check_shape("target_probe", target_probe, "T K", T=q.shape[0], K=indices.shape[1])
+        checks.check_dtype("target_probe", target_probe, (precise_dtype(q.dtype),))
+        checks.check_same_device(q=q, target_probe=target_probe)
+        if torch.is_grad_enabled() and not target_probe.requires_grad:
+            raise ValueError("target_probe must require a gradient, got one that does not")
+    return library.forward(*inputs, sink, target_probe, dim_v, scale)
 
 
 def sparse_mla(
@@ -88,6 +93,7 @@ def sparse_mla(
     sm_scale: float | None = None,
     key_ranges: Tensor | None = None,
     sink: Tensor | None = None,
+    target_probe: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Attend to each query's chosen rows of a latent that all heads share.
 
@@ -108,6 +114,9 @@ def sparse_mla(
         key_ranges: `[T,2]`, instead of offsets. Query t sees rows `start <= s < end`, clamped to
             `[0,S]`, and its indices count from `start`. Only with this may S differ from T.
         sink: `[H]`, an extra logit with no value.
+        target_probe: An fp32 `[T,K]` leaf that requires a gradient; its values are not read. The
+            backward leaves `attention_target(..., normalize=False)` in its `.grad`, whatever the
+            upstream gradient, at almost no cost.
 
     Returns:
         `out` `[T,H,dim_v]`, and `lse` `[T,H]` in fp32 (fp64 for fp64 inputs) and natural log. A
@@ -118,7 +127,9 @@ def sparse_mla(
             Offsets that fall or overshoot raise on the CPU and trip an assertion on CUDA.
         RuntimeError: From the backward on CUDA, if deterministic algorithms are required.
     """
-    return attend_with_statistics(q, kv, indices, offsets, key_ranges, sink, dim_v, sm_scale)[:2]
+    return attend_with_statistics(
+        q, kv, indices, offsets, key_ranges, sink, dim_v, sm_scale, target_probe
+    )[:2]
 
 
 @torch.no_grad()

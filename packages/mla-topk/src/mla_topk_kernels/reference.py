@@ -107,10 +107,11 @@ def backward(
     out: Tensor,
     lse: Tensor,
     scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the gradients of q and kv, and delta = grad_out·out - grad_lse.
+    with_mass: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the gradients of q and kv, delta = grad_out·out - grad_lse, and the mass.
 
-    `lse` includes the sink here.
+    `lse` includes the sink here. The mass is the unnormalised target, or empty without `with_mass`.
     """
     grad_q, delta, dim_v = q.new_zeros(q.shape), -grad_lse.contiguous(), out.shape[2]
     grad_kv = lse.new_zeros(len(kv) + 1, kv.shape[1])
@@ -124,7 +125,8 @@ def backward(
         grad_keys = grad_scores.mT @ q[chunk].to(keys.dtype)
         grad_keys[..., :dim_v] += p.mT @ upstream
         grad_kv.index_add_(0, rows.flatten(), grad_keys.flatten(0, 1))
-    return grad_q, grad_kv[:-1].to(kv.dtype, copy=True), delta
+    mass = target(q, kv, indices, key_ranges, lse, scale, False) if with_mass else lse.new_empty(0)
+    return grad_q, grad_kv[:-1].to(kv.dtype, copy=True), delta, mass
 
 
 def target(

@@ -1,6 +1,7 @@
 """Calls into `fragments.cuh`, the CUDA helpers of the Hopper kernels."""
 
 import tilelang.language as T
+from torch import Tensor
 
 from .loads import Buffer, Expr, thread_in_group
 
@@ -40,3 +41,14 @@ def prefetch(x: Buffer, token: Expr, first_head: Expr) -> Expr:
     size = T.min(64, x.shape[1] - first_head) * x.shape[2] * 2
     corner = T.access_ptr(x[T.int64(token), first_head, 0], "r")
     return T.call_extern("void", "fragments::prefetch", corner, size)
+
+
+def prefetch_row(grad_kv: Buffer, row: Expr) -> Expr:
+    """Bring one row of an fp32 matrix into L2."""
+    corner = T.access_ptr(grad_kv[T.int64(row), 0], "r")
+    return T.call_extern("void", "fragments::prefetch", corner, 4 * grad_kv.shape[1])
+
+
+def unshuffle(sums: Tensor) -> Tensor:
+    """A view whose elements, in order, are those of `sums` before `scatter` shuffled them."""
+    return sums.view(-1, 4, 2, 2).transpose(1, 2)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .._shared import tilelang_tools as tools
 from .._shared.checks import alert_not_deterministic
+from .._shared.gathering import fragments
 from .._shared.gathering.loads import (
     CHUNK,
     GROUP,
@@ -35,10 +36,12 @@ from .._shared.gathering.plan import make_plan
 from .._shared.tilelang_tools import dtype_name, packed, rows_packed
 from . import config
 from .backward_hopper import backward_hopper_kernel
-from .primitives import LOG2_E, compute_delta, log2_lse
+from .primitives import LOG2_E, add_mass, compute_delta, log2_lse
 
 
-def backward_kernel(dtype: str, dim: int, dim_v: int, heads: int, wgmma: bool) -> Any:
+def backward_kernel(
+    dtype: str, dim: int, dim_v: int, heads: int, wgmma: bool, with_mass: bool
+) -> Any:
     sig = Signature(dtype, dim, dim_v)
     channels, values, by_row = padded(dim), padded(dim_v), T.GemmWarpPolicy.FullRow
 
@@ -55,6 +58,7 @@ def backward_kernel(dtype: str, dim: int, dim_v: int, heads: int, wgmma: bool) -
         grad_q: sig.q,
         grad_kv: sig.grad_kv,
         delta: sig.per_head,
+        mass: T.Tensor((T.dynamic("mass_rows"), sig.topk), "float32"),
         scale: T.float32,
     ) -> None:
         items = sig.tokens * T.ceildiv(sig.heads, heads)
@@ -106,6 +110,8 @@ def backward_kernel(dtype: str, dim: int, dim_v: int, heads: int, wgmma: bool) -
                         T.exp2(scores[s, h] * (scale * LOG2_E) - head_lse[h]),
                     )
                     grad_p[s, h] = scale * scores[s, h] * (grad_p[s, h] - delta_shared[h])
+                if with_mass:
+                    add_mass(mass, token, tile, scores)
                 T.copy(scores, p)
                 T.copy(grad_p, grad_scores)
                 for s, h in T.Parallel(TILE, heads):
@@ -144,21 +150,28 @@ def backward(
     out: Tensor,
     lse: Tensor,
     scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
+    with_mass: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Launch the backward. See `reference.backward`."""
     alert_not_deterministic("sparse_mla's backward on CUDA")
     (_, heads, dim), dim_v = q.shape, out.shape[2]
     gpu, indices = tools.gpu_of(q), rows_packed(indices)
     grad_q, delta = q.new_empty(q.shape), lse.new_empty(lse.shape)
     sums = kv.new_zeros(kv.shape, dtype=torch.float32)
+    mass = sums.new_zeros(len(q) if with_mass else 1, indices.shape[1])
     plan = make_plan(indices, key_ranges, len(kv), gpu)
     saved = map(packed, (out, lse, grad_out, grad_lse))
-    args = packed(q), packed(kv), indices, plan, *saved, grad_q, sums, delta, scale
+    args = packed(q), packed(kv), indices, plan, *saved, grad_q, sums, delta, mass, scale
     if config.fits_hopper_kernels(gpu, dim, dim_v):
-        tools.build(backward_hopper_kernel, gpu, dtype_name(q), dim, own_barriers=True)(*args)
-        sums = sums.view(-1, 4, 2, 2).transpose(1, 2)  # undoes the shuffle of `fragments::scatter`
+        kernel = tools.build(
+            backward_hopper_kernel, gpu, dtype_name(q), dim, with_mass, own_barriers=True
+        )
+        kernel(*args, int(sums.nbytes > config.PREFETCH_ABOVE_BYTES))
+        sums = fragments.unshuffle(sums)
     else:
         narrow = config.narrow_heads(heads)
-        tools.build(backward_kernel, gpu, dtype_name(q), dim, dim_v, narrow, gpu.wgmma)(*args)
+        tools.build(backward_kernel, gpu, dtype_name(q), dim, dim_v, narrow, gpu.wgmma, with_mass)(
+            *args
+        )
     grad_kv = sums.to(kv.dtype, memory_format=torch.contiguous_format).view(kv.shape)
-    return grad_q, grad_kv, delta
+    return grad_q, grad_kv, delta, mass if with_mass else mass.new_empty(0)

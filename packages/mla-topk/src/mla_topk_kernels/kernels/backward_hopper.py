@@ -10,7 +10,8 @@ one warp group does nothing else, and is kept a tile behind the others:
     loader      gathers the kv tile, and computes the rest of grad_q
     scatterer   takes P and grad_scores into registers, and turns them into grad_kv piece by piece
 
-Shared memory holds q, grad_out and a single tile.
+Shared memory holds q, grad_out and a single tile. `prefetch` is for a grad_kv that outgrows L2:
+the loader then asks for each row whole, which memory serves faster than its scattered pieces.
 """
 
 from typing import Any
@@ -34,12 +35,26 @@ from .._shared.gathering.loads import (
     swizzle,
     thread_in_group,
 )
-from .primitives import LOG2_E, compute_delta, log2_lse
+from .primitives import LOG2_E, add_mass, compute_delta, log2_lse
 
 HEADS = 64
 _HALF = 256
 _VALUES = 512
 _PIECE = 32  # channels of grad_kv that are computed and sent together: one 128-byte line
+
+
+@T.macro
+def _start_product(product: Buffer, keys: Buffer, heads: Buffer) -> None:
+    """Start keys·headsᵀ over all the channels that `heads` has."""
+    T.clear(product)
+    # Unrolled, the compiler would keep every step's descriptors in registers, and spill.
+    for chunk in T.unroll(heads.shape[1] // CHUNK, unroll_factor=1):
+        T.wgmma_gemm(
+            keys[0, :, chunk * CHUNK : (chunk + 1) * CHUNK],
+            heads[:, chunk * CHUNK : (chunk + 1) * CHUNK],
+            product,
+            transpose_B=True,
+        )
 
 
 def _scatter_tile(
@@ -73,7 +88,7 @@ def _scatter_tile(
     send(pieces[1], channels[-1], 0)
 
 
-def backward_hopper_kernel(dtype: str, dim: int) -> Any:
+def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool) -> Any:
     sig = Signature(dtype, dim, _VALUES)
 
     @T.prim_func
@@ -89,7 +104,9 @@ def backward_hopper_kernel(dtype: str, dim: int) -> Any:
         grad_q: sig.q,
         grad_kv: sig.grad_kv,
         delta: sig.per_head,
+        mass: T.Tensor((T.dynamic("mass_rows"), sig.topk), "float32"),
         scale: T.float32,
+        prefetch: T.int32,
     ) -> None:
         items = sig.tokens * T.ceildiv(sig.heads, HEADS)
         with T.Kernel(items, threads=3 * GROUP, prelude=PRELUDE) as program:
@@ -130,20 +147,19 @@ def backward_hopper_kernel(dtype: str, dim: int) -> Any:
                 for tile in T.serial(tiles):
                     T.barrier_wait(keys_ready, tile & 1)
                     T.fence_proxy_async()
-                    T.wgmma_gemm(
-                        keys[0, :, :], queries, product, transpose_B=True, clear_accum=True
-                    )
+                    _start_product(product, keys, queries)
                     T.wait_wgmma(0)
                     T.warpgroup_fence_operand(product, num_regs=32)
                     for s, h in T.Parallel(TILE, HEADS):
-                        rounded[s, h] = T.Select(
+                        product[s, h] = T.Select(
                             tile_rows[tile & 1, s] < 0,
                             0.0,
                             T.exp2(product[s, h] * (scale * LOG2_E) - row_lse[h]),
                         )
-                    T.wgmma_gemm(
-                        keys[0, :, :_VALUES], upstream, product, transpose_B=True, clear_accum=True
-                    )
+                    T.copy(product, rounded)
+                    if with_mass:
+                        add_mass(mass, token, first_tile + tile, product)
+                    _start_product(product, keys, upstream)
                     T.barrier_wait(grad_free, tile & 1)
                     T.copy(rounded, p_shared)
                     T.wait_wgmma(0)
@@ -178,6 +194,10 @@ def backward_hopper_kernel(dtype: str, dim: int) -> Any:
                     T.barrier_arrive(keys_ready)
                     gather(keys, 0, kv, rows, 0, dim // CHUNK)
                     T.cp_async_barrier_noinc(keys_ready[0])
+                    if T.And(prefetch != 0, thread_in_group() % 8 == 0):
+                        for i in T.unroll(4):
+                            if rows[i] >= 0:
+                                fragments.prefetch_row(grad_kv, rows[i])
                     read_indices(rows, indices, token, first_tile + tile + 1)
 
                     T.barrier_wait(grad_ready, tile & 1)

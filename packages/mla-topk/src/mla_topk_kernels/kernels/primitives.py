@@ -4,7 +4,7 @@ import math
 
 import tilelang.language as T
 
-from .._shared.gathering.loads import CHUNK, Buffer, Expr, padded, thread_in_group
+from .._shared.gathering.loads import CHUNK, TILE, Buffer, Expr, padded, thread_in_group
 
 LOG2_E = math.log2(math.e)
 NO_SCORE = -1e30  # the maximum of no scores: finite, so that subtracting it from itself is no NaN
@@ -76,3 +76,13 @@ def compute_delta(
             delta_shared[row] = total
             if first_head + row < out.shape[1]:
                 delta[T.int64(token), head] = total
+
+
+@T.macro
+def add_mass(mass: Buffer, token: Expr, tile: Expr, p: Buffer) -> None:
+    """Add a `[slots, heads]` tile of probabilities, summed over its heads, to the target."""
+    sums = T.alloc_fragment((TILE,), "float32")
+    T.reduce_sum(p, sums, dim=1)
+    for s in T.Parallel(TILE):
+        if tile * TILE + s < mass.shape[1]:
+            T.atomic_add(mass[T.int64(token), tile * TILE + s], sums[s])
