@@ -80,7 +80,14 @@ def test_integration(session: nox.Session) -> None:
         ]
     }
     session.install(
-        TORCH, *sorted(needs), "build", "hatchling", "hypothesis", "nox", "pytest-xdist"
+        TORCH,
+        *sorted(needs),
+        "build",
+        "hatchling",
+        "hypothesis",
+        "nox",
+        "pytest-xdist",
+        "transformers>=5.17,<6",
     )
     pytest(session, ROOT / "tests_integration")
 
@@ -92,6 +99,14 @@ def demo(session: nox.Session) -> None:
     install_wheel(session, package, "demo")
     session.chdir(session.invoked_from)  # where a relative FILE was meant
     session.run("python", str(package / "examples" / "demo.py"), *session.posargs)
+
+
+@nox.session(name="bench-dsa", default=False)
+def bench_dsa(session: nox.Session) -> None:
+    """Time a whole DSA training step through both of its packages, on a GPU."""
+    for folder in ("mla-topk", "dsa-indexer"):
+        install_wheel(session, ROOT / "packages" / folder, "bench")
+    session.run("python", str(ROOT / "tests_integration/benchmarks/bench.py"), *session.posargs)
 
 
 @nox.session(default=False)

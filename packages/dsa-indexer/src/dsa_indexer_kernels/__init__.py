@@ -1,0 +1,18 @@
+"""The lightning indexer of DeepSeek Sparse Attention for PyTorch, tuned for Hopper."""
+
+from .compat import indexer_bwd_interface
+from .layers import IndexerConfig, LightningIndexer
+from .ops import indexer_kl_loss, indexer_topk, quantize_fp8
+from .warmup import dense_indexer_kl_loss
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "IndexerConfig",
+    "LightningIndexer",
+    "dense_indexer_kl_loss",
+    "indexer_bwd_interface",
+    "indexer_kl_loss",
+    "indexer_topk",
+    "quantize_fp8",
+]

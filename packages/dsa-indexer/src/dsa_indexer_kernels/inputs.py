@@ -1,0 +1,64 @@
+"""The argument checks that the public functions share."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ._shared import checks
+from ._shared.dispatch import precise_dtype
+from ._shared.offsets import prepare_indices, prepare_key_ranges
+
+MAX_HEADS = 128
+
+
+def check_shapes(q: Tensor, weights: Tensor, k: Tensor) -> None:
+    checks.check_shape("q", q, "T H D")
+    tokens, heads, dim = q.shape
+    checks.check_shape("weights", weights, "T H", T=tokens, H=heads)
+    checks.check_shape("k", k, "S D", D=dim)
+    checks.check_dtype("weights", weights, checks.FLOAT_DTYPES)
+    checks.check_same_device(q=q, weights=weights, k=k)
+    checks.check_head_size("q", q)
+    if heads == 0 or (q.is_cuda and heads > MAX_HEADS):
+        raise ValueError(f"q must have from 1 to {MAX_HEADS} heads, got {heads}")
+
+
+def prepare(
+    q: Tensor,
+    weights: Tensor,
+    k: Tensor,
+    offsets: Tensor | None,
+    key_ranges: Tensor | None,
+    sm_scale: float | None,
+) -> tuple[Tensor, Tensor, Tensor, float]:
+    """Check the inputs. Return q and k in the working dtype, key ranges and a positive scale."""
+    check_shapes(q, weights, k)
+    q, k = checks.to_working_dtype(q=q, k=k)
+    key_ranges = prepare_key_ranges(q.shape[0], k.shape[0], q.device, offsets, key_ranges)
+    q, scale = checks.with_positive_scale(q, checks.resolve_scale("sm_scale", sm_scale, q.shape[2]))
+    if k.shape[0] == 0:  # the kernels need a row to point at, though no range reaches it
+        k = F.pad(k, (0, 0, 0, 1))
+    return q, k, key_ranges, scale
+
+
+def prepare_slots(name: str, indices: Tensor, q: Tensor) -> Tensor:
+    """Check `[T,K]` indices, and return them as int32."""
+    checks.check_shape(name, indices, "T K", T=q.shape[0])
+    checks.check_same_device(**{"q": q, name: indices})
+    return prepare_indices(name, indices)
+
+
+def per_slot(name: str, x: Tensor, indices: Tensor, q: Tensor) -> Tensor:
+    """Check a value for each slot, and return it in the precise dtype, without gradient."""
+    checks.check_shape(name, x, "T K", T=indices.shape[0], K=indices.shape[1])
+    checks.check_dtype(name, x, checks.FLOAT_DTYPES)
+    checks.check_same_device(**{"q": q, name: x})
+    return x.detach().to(precise_dtype(q.dtype))
+
+
+def check_fp8(name: str, x: Tensor) -> None:
+    """Require a GPU that has FP8, and rows that its kernels can read."""
+    if x.is_cuda and torch.cuda.get_device_capability(x.device) < (8, 9):
+        raise ValueError(f"{name} must be on a GPU with FP8 (sm_89 or later), got {x.device}")
+    if x.is_cuda and x.dtype == torch.float8_e4m3fn and x.shape[-1] % 16:
+        raise ValueError(f"{name}'s head size must be a multiple of 16 in FP8, got {x.shape[-1]}")

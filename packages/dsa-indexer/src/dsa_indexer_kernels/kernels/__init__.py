@@ -1,0 +1,8 @@
+"""The kernels and their launchers, which mirror the functions of `reference`."""
+
+from .backward import backward
+from .loss import kl_loss
+from .quantize import quantize
+from .select import topk
+
+__all__ = ["backward", "kl_loss", "quantize", "topk"]

@@ -1,0 +1,39 @@
+"""Tile sizes and limits."""
+
+from typing import NamedTuple
+
+SCRATCH_BYTES = 896 * 2**20  # for one slab of scores
+
+
+class ScoreConfig(NamedTuple):
+    columns: int  # queries times heads in a program
+    key_block: int
+    keys_per_program: int
+    warps: int
+    stages: int
+
+
+def power_of_two(size: int, least: int) -> int:
+    return max(least, 1 << (size - 1).bit_length())
+
+
+def tile_channels(dim: int, element_size: int) -> int:
+    """Rows are at least 128 bytes: Triton 3.6 has compiled narrower tiles wrongly on Hopper."""
+    return power_of_two(dim, 128 // element_size)
+
+
+def score_config(row_bytes: int) -> ScoreConfig:
+    """q and three key tiles fill half of Hopper's shared memory, so two programs take turns."""
+    return (
+        ScoreConfig(256, 64, 4096, 4, 3) if row_bytes <= 256 else ScoreConfig(128, 64, 4096, 4, 2)
+    )
+
+
+def select_capacity(topk: int) -> int:
+    """The chosen keys that `select` makes room for in shared memory."""
+    return 2048 if topk <= 2048 else 8192
+
+
+def backward_heads(heads: int, dim: int) -> int:
+    """The heads that one program of `backward` owns: as many as its registers hold grad_q for."""
+    return min(power_of_two(heads, 16), 64 if dim <= 128 else 32)

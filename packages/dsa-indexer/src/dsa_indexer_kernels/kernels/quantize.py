@@ -1,0 +1,60 @@
+"""A Hadamard rotation of each row, then rounding to e4m3 under a scale of its own.
+
+One program owns 64 rows. The rotation is a product with a matrix of ±1, which is exact in the
+input's dtype and costs less than reading the rows.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._shared.launching import Launcher
+from .._shared.tilelang_tools import packed
+from .config import power_of_two, tile_channels
+
+_ROWS = 64
+
+
+@Launcher
+@triton.jit(do_not_specialize=["count"])
+def quantize_kernel(
+    x_ptr: tl.tensor,
+    rounded_ptr: tl.tensor,
+    scale_ptr: tl.tensor,
+    count: tl.tensor,
+    DIM: tl.constexpr,
+    ROTATED: tl.constexpr,
+    BLOCK_D: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    channels, real = tl.arange(0, BLOCK_D), rows[:, None] < count
+    x = tl.load(x_ptr + rows[:, None] * DIM + channels, real & (channels < DIM), 0.0)
+    parity = channels[:, None] & channels[None, :]
+    for level in tl.static_range(3):
+        parity ^= parity >> (4 >> level)
+    rotated = tl.dot(x, (1.0 - 2.0 * (parity & 1)).to(x.dtype)) * (ROTATED**-0.5)
+    scale = tl.maximum(tl.max(tl.abs(rotated), 1), 1e-30) / 448.0
+    rounded = (rotated / scale[:, None]).to(rounded_ptr.dtype.element_ty)
+    tl.store(rounded_ptr + rows[:, None] * ROTATED + channels, rounded, real & (channels < ROTATED))
+    tl.store(scale_ptr + rows, scale, rows < count)
+
+
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Launch the rounding. See `reference.quantize`."""
+    dim, rotated = x.shape[-1], power_of_two(x.shape[-1], 16)
+    rounded = x.new_empty(*x.shape[:-1], rotated, dtype=torch.float8_e4m3fn)
+    scale = x.new_empty(x.shape[:-1], dtype=torch.float32)
+    quantize_kernel(
+        -(-scale.numel() // _ROWS),
+        x_ptr=packed(x),
+        rounded_ptr=rounded,
+        scale_ptr=scale,
+        count=scale.numel(),
+        DIM=dim,
+        ROTATED=rotated,
+        BLOCK_D=tile_channels(dim, 2),
+        ROWS=_ROWS,
+    )
+    return rounded, scale

@@ -1,0 +1,128 @@
+"""score[t,s] = Σ_h weights[t,h]·ReLU(scale·q[t,h]·k[s]), for a slab of queries and all they see.
+
+One program owns a few queries with all their heads, and a run of keys. The product is held as
+[keys, columns]. Tensor cores give a thread two neighbouring columns out of every eight, so the
+columns are ordered (head pair, query, head in pair): a query's heads then all lie in one thread,
+and their sum is a chain of multiply-adds with no exchange. Two programs share a multiprocessor,
+and one's sum overlaps the other's product.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from .._shared.launching import Launcher
+from .config import power_of_two, score_config, tile_channels
+
+
+@triton.jit
+def _store_as_held(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> None:
+    """Store fp32 values from the threads that hold them.
+
+    `tl.store` would rearrange them in shared memory, and leave no room for a second program.
+    """
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.f32 [$1], $2; mov.b32 $0, 0; }",
+        "=r,l,f,r",
+        [pointers.to(tl.int64), values, mask.to(tl.int32)],
+        tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@Launcher
+@triton.jit(do_not_specialize=["first_token", "end_token", "heads", "width", "runs"])
+def score_kernel(
+    q_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    k_desc: tl.tensor_descriptor,
+    k_scale_ptr: tl.tensor,
+    ranges_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    first_token: tl.tensor,
+    end_token: tl.tensor,
+    heads: tl.tensor,
+    width: tl.tensor,
+    runs: tl.tensor,
+    scale: tl.tensor,
+    DIM: tl.constexpr,
+    HEADS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    RUN: tl.constexpr,
+) -> None:
+    KEYS: tl.constexpr = k_desc.block_shape[0]
+    program = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest rows start first
+    group = first_token + program // runs * QUERIES
+    tokens = group + tl.arange(0, QUERIES)
+    start = tl.load(ranges_ptr + 2 * tokens, tokens < end_token, 0)
+    end = tl.load(ranges_ptr + 2 * tokens + 1, tokens < end_token, 0)
+    last_key = tl.max(tl.where(start < end, end, 0))
+    first_key = tl.min(tl.where(start < end, start, last_key)) + program % runs * RUN
+    if first_key >= last_key:
+        return
+
+    columns = tl.arange(0, QUERIES * HEADS)
+    token, head = columns // 2 % QUERIES, columns // (2 * QUERIES) * 2 + columns % 2
+    real = (group + token < end_token) & (head < heads)
+    base, rows = group.to(tl.int64) * heads, token * heads + head
+    channels = tl.arange(0, k_desc.block_shape[1])[None, :]
+    q_ptrs = q_ptr + base * DIM + (rows[:, None] * DIM + channels)
+    q = tl.load(q_ptrs, real[:, None] & (channels < DIM), 0.0)  # [columns, D]
+    weights = tl.load(weights_ptr + base + rows, real, 0.0).to(tl.float32) * scale
+    row_ptrs = scores_ptr + (tokens - first_token).to(tl.int64) * width - start
+
+    for key in range(first_key, tl.minimum(first_key + RUN, last_key), KEYS):
+        products = tl.dot(k_desc.load([key, 0]), q.T)  # [KEYS, columns]
+        terms = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * weights[None, :]
+        scores = tl.sum(tl.sum(terms.reshape(KEYS, HEADS // 2, QUERIES, 2), 1), 2)
+        keys = key + tl.arange(0, KEYS)[:, None]
+        if k_scale_ptr is not None:
+            scores *= tl.load(k_scale_ptr + keys, keys < last_key, 0.0)
+        _store_as_held(
+            row_ptrs[None, :] + keys, scores, (keys >= start[None, :]) & (keys < end[None, :])
+        )
+
+
+def score(
+    q: Tensor,
+    weights: Tensor,
+    k: Tensor,
+    k_scale: Tensor | None,
+    key_ranges: Tensor,
+    scale: float,
+    slab: range,
+    scores: Tensor,
+) -> None:
+    """Fill row i of `scores` with query `slab[i]`'s, counted from its range's start.
+
+    All tensors are contiguous. What lies past a range's end is left as it was.
+    """
+    _, heads, dim = q.shape
+    channels = tile_channels(dim, q.element_size())
+    config = score_config(channels * q.element_size())
+    padded_heads = power_of_two(heads, 16)
+    queries = config.columns // padded_heads
+    runs = -(-k.shape[0] // config.keys_per_program)
+    score_kernel(
+        -(-len(slab) // queries) * runs,
+        q_ptr=q,
+        weights_ptr=weights,
+        k_desc=TensorDescriptor(k, list(k.shape), [dim, 1], [config.key_block, channels]),
+        k_scale_ptr=k_scale,
+        ranges_ptr=key_ranges,
+        scores_ptr=scores,
+        first_token=slab.start,
+        end_token=slab.stop,
+        heads=heads,
+        width=scores.shape[1],
+        runs=runs,
+        scale=scale,
+        DIM=dim,
+        HEADS=padded_heads,
+        QUERIES=queries,
+        RUN=config.keys_per_program,
+        num_warps=config.warps,
+        num_stages=config.stages,
+    )

@@ -1,0 +1,73 @@
+"""Top-k selection: score a slab of queries into a reused buffer, then select in each row.
+
+One program owns one row. The algorithm is in `select.cuh`.
+"""
+
+from pathlib import Path
+from typing import Any
+
+import tilelang.language as T
+import torch
+from torch import Tensor
+
+from .._shared import tilelang_tools as tools
+from .._shared.tilelang_tools import packed
+from . import config
+from .score import score
+
+_SOURCE = Path(__file__).with_suffix(".cuh").read_text("utf-8")
+_THREADS, _WORKSPACE_WORDS = 256, 2048 + 32  # as in select.cuh
+
+
+def select_kernel(capacity: int) -> Any:
+    rows, width, tokens, topk = map(T.dynamic, ("rows", "width", "tokens", "topk"))
+
+    @T.prim_func
+    def indexer_select(
+        scores: T.Tensor((rows, width), "float32"),
+        key_ranges: T.Tensor((tokens, 2), "int32"),
+        indices: T.Tensor((tokens, topk), "int32"),
+        probs: T.Tensor((tokens, topk), "float32"),
+        first_token: T.int32,
+        count: T.int32,
+    ) -> None:
+        with T.Kernel(count, threads=_THREADS, prelude=_SOURCE) as program:
+            memory = T.alloc_shared((_WORKSPACE_WORDS + 2 * capacity,), "int32")
+            row = T.int64(count - 1 - program)  # the longest rows start first
+            token = first_token + row
+            T.call_extern(
+                "void",
+                "selection::select",
+                T.access_ptr(scores[row, 0], "r"),
+                key_ranges[token, 1] - key_ranges[token, 0],
+                topk,
+                T.access_ptr(indices[token, 0], "w"),
+                T.access_ptr(probs[token, 0], "w"),
+                T.access_ptr(memory[0], "rw"),
+            )
+
+    return indexer_select
+
+
+def topk(
+    q: Tensor,
+    weights: Tensor,
+    k: Tensor,
+    k_scale: Tensor | None,
+    key_ranges: Tensor,
+    count: int,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """Launch the selection. See `reference.topk`."""
+    q, weights, k, key_ranges = map(packed, (q, weights, k, key_ranges))
+    k_scale = None if k_scale is None else packed(k_scale)
+    tokens, width = q.shape[0], -(-k.shape[0] // 8) * 8
+    slabs = -(-tokens // max(1, config.SCRATCH_BYTES // (4 * width)))
+    scores = q.new_empty(-(-tokens // slabs), width, dtype=torch.float32)
+    indices, probs = key_ranges.new_empty(tokens, count), scores.new_empty(tokens, count)
+    select = tools.build(select_kernel, tools.gpu_of(q), config.select_capacity(count))
+    for first in range(0, tokens, len(scores)):
+        slab = range(first, min(first + len(scores), tokens))
+        score(q, weights, k, k_scale, key_ranges, scale, slab, scores)
+        select(scores, key_ranges, indices, probs, first, len(slab))
+    return indices, probs

@@ -1,0 +1,104 @@
+"""The lightning indexer, with the weights of transformers' models."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ._shared import checks
+from ._shared.dispatch import precise_dtype
+from ._shared.layers import rotate, split_rope
+from .ops import indexer_topk
+
+
+@dataclass
+class IndexerConfig:
+    """What `LightningIndexer` reads of a transformers config, at DeepSeek-V3.2's sizes."""
+
+    hidden_size: int = 7168
+    q_lora_rank: int = 1536
+    index_n_heads: int = 64
+    index_head_dim: int = 128
+    index_topk: int = 2048
+    qk_rope_head_dim: int = 64
+    model_type: str = "deepseek_v32"
+
+
+class LightningIndexer(nn.Module):
+    """The indexer of `deepseek_v32` and `glm_moe_dsa`, on packed tokens.
+
+    It loads the state dict of their `self_attn.indexer`. Its inputs are detached, so its loss
+    trains it alone.
+
+    Args:
+        config: A transformers config, an `IndexerConfig`, or anything else with its fields.
+        interleaved: Whether RoPE pairs neighbouring channels rather than halves. By default it
+            does for `glm_moe_dsa` and does not for `deepseek_v32`; other models must say.
+    """
+
+    def __init__(self, config: Any, interleaved: bool | None = None) -> None:
+        super().__init__()
+        if interleaved is None:
+            model_type = getattr(config, "model_type", None)
+            if model_type not in ("deepseek_v32", "glm_moe_dsa"):
+                raise ValueError(f"interleaved must be given for model_type {model_type!r}")
+            interleaved = model_type == "glm_moe_dsa"
+        self.interleaved = interleaved
+        self.n_heads: int = config.index_n_heads
+        self.head_dim: int = config.index_head_dim
+        self.index_topk: int = config.index_topk
+        self.qk_rope_head_dim: int = config.qk_rope_head_dim
+        if self.qk_rope_head_dim % 2 or self.qk_rope_head_dim > self.head_dim:
+            raise ValueError(
+                f"qk_rope_head_dim must be even and at most index_head_dim={self.head_dim}, "
+                f"got {self.qk_rope_head_dim}"
+            )
+        self.wq_b = nn.Linear(config.q_lora_rank, self.n_heads * self.head_dim, bias=False)
+        self.wk = nn.Linear(config.hidden_size, self.head_dim, bias=False)
+        self.k_norm = nn.LayerNorm(self.head_dim, eps=1e-6)
+        self.weights_proj = nn.Linear(config.hidden_size, self.n_heads, bias=False)
+
+    def project(
+        self, hidden_states: Tensor, q_latent: Tensor, position_embeddings: tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return q, weights and k, for `indexer_topk` and the losses.
+
+        Args:
+            hidden_states: `[T,hidden_size]`.
+            q_latent: `[T,q_lora_rank]`, the attention's normalised query latent.
+            position_embeddings: `(cos, sin)`, each `[T,qk_rope_head_dim]`, as the model's rotary
+                embedding gives them.
+        """
+        checks.check_shape("hidden_states", hidden_states, "T E", E=self.wk.in_features)
+        tokens, rotary = hidden_states.shape[0], self.qk_rope_head_dim
+        checks.check_shape("q_latent", q_latent, "T rank", T=tokens, rank=self.wq_b.in_features)
+        cos, sin = (
+            part.detach()[:, None] for part in split_rope(position_embeddings, tokens, rotary)
+        )
+        x = hidden_states.detach()
+
+        def turn(heads: Tensor) -> Tensor:
+            turned = rotate(heads[..., :rotary], cos, sin, interleaved=self.interleaved)
+            return torch.cat([turned, heads[..., rotary:]], dim=-1)
+
+        q = turn(self.wq_b(q_latent.detach()).unflatten(1, (self.n_heads, self.head_dim)))
+        k = turn(self.k_norm(self.wk(x))[:, None])[:, 0]
+        precise = precise_dtype(x.dtype)
+        with torch.autocast(x.device.type, enabled=False):
+            weights = F.linear(x.to(precise), self.weights_proj.weight.to(precise))
+        return q, weights * self.n_heads**-0.5, k.to(q.dtype)
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        q_latent: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        offsets: Tensor | None = None,
+        *,
+        fp8: bool = False,
+    ) -> tuple[Tensor, Tensor]:
+        """`project`, then `indexer_topk`. To train, call the two yourself."""
+        projected = self.project(hidden_states, q_latent, position_embeddings)
+        return indexer_topk(*projected, self.index_topk, offsets, fp8=fp8)

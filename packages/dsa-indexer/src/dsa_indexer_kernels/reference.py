@@ -1,0 +1,145 @@
+"""The indexer in plain PyTorch.
+
+`dense_scores` and `dense_kl` are the definition, differentiated by autograd. The other functions
+are the CPU path: they have the kernels' signatures, and work on a chunk of queries at a time.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from einops import einsum
+from torch import Tensor
+
+from ._shared.dispatch import precise_dtype
+from ._shared.offsets import key_rows
+
+_CHUNK_ELEMENTS = 2**24  # the most that a chunk's intermediates should hold
+E4M3_MAX = 448.0
+
+
+def dense_scores(q: Tensor, weights: Tensor, k: Tensor, scale: float) -> Tensor:
+    """score[t,s] = Σ_h weights[t,h]·ReLU(scale·q[t,h]·k[s]), for every pair."""
+    products = (scale * einsum(q, k, "t h d, s d -> t h s")).relu().to(precise_dtype(q.dtype))
+    return (weights[..., None] * products).sum(1)
+
+
+def _kl(logits: Tensor, valid: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's Σ target·(log target - log p), and its gradient for the logits."""
+    target = torch.where(valid, target, 0).to(logits.dtype)
+    log_p = logits.masked_fill(~valid, torch.finfo(logits.dtype).min).log_softmax(-1)
+    loss = (target.xlogy(target) - target * log_p.masked_fill(target == 0, 0)).sum(-1)
+    return loss, log_p.exp() * target.sum(-1, keepdim=True) - target
+
+
+def dense_kl(
+    q: Tensor, weights: Tensor, k: Tensor, rows: Tensor, target: Tensor, scale: float
+) -> Tensor:
+    """Each query's loss. `rows` comes from `key_rows`."""
+    logits = F.pad(dense_scores(q, weights, k, scale), (0, 1)).gather(1, rows)
+    return _kl(logits, rows < len(k), target)[0]
+
+
+def _chunks(tokens: int, per_token: int) -> Iterator[slice]:
+    size = max(1, _CHUNK_ELEMENTS // max(1, per_token))
+    return (slice(first, first + size) for first in range(0, tokens, size))
+
+
+def topk(
+    q: Tensor,
+    weights: Tensor,
+    k: Tensor,
+    k_scale: Tensor | None,
+    key_ranges: Tensor,
+    count: int,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """Return each query's best `count` indices, and the softmax of their scores.
+
+    `key_ranges` lies within k, `scale` is positive, and `k_scale` multiplies each key's score.
+    """
+    precise = precise_dtype(q.dtype)
+    indices = key_ranges.new_full((len(q), count), -1)
+    probs = q.new_zeros(indices.shape, dtype=precise)
+    k, positions = k.to(precise), torch.arange(len(k), device=q.device)
+    for chunk in _chunks(len(q), q.shape[1] * len(k)):
+        scores = dense_scores(q[chunk].to(precise), weights[chunk].to(precise), k, scale)
+        scores = scores if k_scale is None else scores * k_scale
+        rows = key_rows(positions[None], key_ranges[chunk], len(k))
+        scores = F.pad(scores, (0, 1), value=-math.inf).gather(1, rows)
+        scores, order = (x[:, :count] for x in scores.sort(descending=True, stable=True))
+        ignored = rows.gather(1, order) == len(k)
+        indices[chunk, : len(k)] = order.masked_fill(ignored, -1)
+        probs[chunk, : len(k)] = scores.softmax(-1).masked_fill(ignored, 0)
+    return indices, probs
+
+
+def _gathered(
+    q: Tensor, k: Tensor, indices: Tensor, key_ranges: Tensor
+) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+    """For each chunk of n queries: its rows `[n,K]`, their keys `[n,K,D]`, q·k `[n,H,K]`."""
+    padded = F.pad(k.to(precise_dtype(q.dtype)), (0, 0, 0, 1))  # ignored slots read zeros
+    for chunk in _chunks(len(q), indices.shape[1] * sum(q.shape[1:])):
+        rows = key_rows(indices[chunk], key_ranges[chunk], len(k))
+        keys = padded[rows]
+        yield chunk, rows, keys, q[chunk].to(keys.dtype) @ keys.mT
+
+
+def kl_loss(
+    q: Tensor,
+    weights: Tensor,
+    k: Tensor,
+    indices: Tensor,
+    key_ranges: Tensor,
+    target: Tensor,
+    probs: Tensor | None,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """Return each query's loss, and its gradient for the chosen scores. `probs` is not used."""
+    loss, grad_scores = target.new_zeros(len(q)), target.new_zeros(target.shape)
+    for chunk, rows, _, products in _gathered(q, k, indices, key_ranges):
+        logits = scale * (weights[chunk, :, None].to(products.dtype) * products.relu()).sum(1)
+        loss[chunk], grad_scores[chunk] = _kl(logits, rows < len(k), target[chunk])
+    return loss, grad_scores
+
+
+def backward(
+    grad_scores: Tensor,
+    row_factor: Tensor,
+    q: Tensor,
+    weights: Tensor,
+    k: Tensor,
+    indices: Tensor,
+    key_ranges: Tensor,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of q, weights and k, the last two unrounded.
+
+    Those of the scores are `row_factor[:, None] * grad_scores`, with zeros in ignored slots.
+    """
+    grad_q, grad_weights = q.new_zeros(q.shape), grad_scores.new_zeros(weights.shape)
+    grad_k = grad_scores.new_zeros(len(k) + 1, k.shape[1])
+    for chunk, rows, keys, products in _gathered(q, k, indices, key_ranges):
+        upstream = (scale * row_factor[chunk, None] * grad_scores[chunk])[:, None]
+        inactive = (products <= 0) | (rows == len(k))[:, None]
+        grad_weights[chunk] = (upstream * products).masked_fill(inactive, 0).sum(-1)
+        weighted = (upstream * weights[chunk, :, None].to(keys.dtype)).masked_fill(inactive, 0)
+        grad_q[chunk] = weighted @ keys
+        grad_k.index_add_(0, rows.flatten(), (weighted.mT @ q[chunk].to(keys.dtype)).flatten(0, 1))
+    return grad_q, grad_weights, grad_k[:-1].clone()
+
+
+def rotated_size(dim: int) -> int:
+    """A Hadamard matrix's size: the next power of two, and at least an FP8 row of 16 bytes."""
+    return max(16, 1 << (dim - 1).bit_length())
+
+
+def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Rotate each row by the orthogonal Hadamard matrix. Return it in e4m3, and its scale."""
+    hadamard = pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]], device=x.device)
+    while len(hadamard) < rotated_size(x.shape[-1]):
+        hadamard = torch.kron(pair, hadamard)
+    rotated = x.float() @ hadamard[: x.shape[-1]] * len(hadamard) ** -0.5
+    scale = rotated.abs().amax(-1).clamp_min(1e-30) / E4M3_MAX
+    return (rotated / scale[..., None]).to(torch.float8_e4m3fn), scale

@@ -1,0 +1,92 @@
+"""The loss of DSA's dense warm-up stage, streamed by slices of queries."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import inputs, library
+from ._shared.dispatch import precise_dtype
+
+
+class _KnownGradients(torch.autograd.Function):
+    """Attach gradients that are already computed to a scalar."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *tensors: Tensor) -> Tensor:
+        """`tensors` are q, weights and k, then their gradients."""
+        ctx.save_for_backward(*tensors[3:])
+        ctx.dtypes = [x.dtype for x in tensors[:3]]
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("dense_indexer_kl_loss has no second derivative")
+        # With a dimension of its own, a large fp32 loss scale is not first rounded to fp16.
+        pairs = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        return None, *[(x * grad[None]).to(dtype) for x, dtype in pairs], None, None, None
+
+
+def dense_indexer_kl_loss(
+    q: Tensor,
+    weights: Tensor,
+    k: Tensor,
+    target: Callable[[slice], Tensor],
+    offsets: Tensor | None = None,
+    *,
+    sm_scale: float | None = None,
+    key_ranges: Tensor | None = None,
+    reduction: str = "sum",
+    slice_size: int = 1024,
+) -> Tensor:
+    """`indexer_kl_loss` over all visible keys, in memory linear in T.
+
+    Each slice's gradients are computed along with its loss, so its target is asked for once and
+    never kept. The backward only scales them.
+
+    Args:
+        q, weights, k, offsets, sm_scale, key_ranges: As for `indexer_topk`, with its errors.
+        target: Given a slice of n queries, returns their target `[n,S]`, in which column j is
+            index j. mla-topk's `dense_attention_target(..., queries=slice)` does.
+        reduction: "sum", or "mean" over all T tokens.
+        slice_size: The queries in a slice. Each holds two fp32 rows of S values.
+
+    Returns:
+        An fp32 scalar.
+
+    Raises:
+        RuntimeError: On CUDA, if gradients and deterministic algorithms are both required.
+    """
+    if reduction not in ("sum", "mean"):
+        raise ValueError(f"reduction must be 'sum' or 'mean', got {reduction!r}")
+    if not callable(target):
+        raise TypeError(f"target must be a function of a slice, got {type(target).__name__}")
+    if not isinstance(slice_size, int) or slice_size < 1:
+        raise ValueError(f"slice_size must be a positive int, got {slice_size!r}")
+    inputs.check_shapes(q, weights, k)
+    every_key = torch.arange(k.shape[0], dtype=torch.int32, device=k.device)
+    q, k, ranges, scale = inputs.prepare(q, weights, k, offsets, key_ranges, sm_scale)
+    tokens, precise = q.shape[0], precise_dtype(q.dtype)
+    training = torch.is_grad_enabled() and any(x.requires_grad for x in (q, weights, k))
+
+    with torch.no_grad():
+        loss = q.new_zeros((), dtype=precise)
+        if training:
+            grad_q = torch.empty_like(q)
+            grad_weights, grad_k = (x.new_zeros(x.shape, dtype=precise) for x in (weights, k))
+        for first in range(0, tokens, slice_size):
+            part = slice(first, min(first + slice_size, tokens))
+            indices = every_key.expand(part.stop - first, -1)
+            arguments = q[part], weights[part], k, indices, ranges[part]
+            wanted = inputs.per_slot("target's result", target(part), indices, q)
+            losses, grad_scores = library.kl_loss(*arguments, wanted, None, scale)
+            loss += losses.sum()
+            if training:
+                grads = library.backward(grad_scores, torch.ones_like(losses), *arguments, scale)
+                grad_q[part], grad_weights[part] = grads[:2]
+                grad_k += grads[2]
+    if training:
+        loss = _KnownGradients.apply(loss, q, weights, k, grad_q, grad_weights, grad_k)
+    return loss / max(1, tokens) if reduction == "mean" else loss

@@ -1,0 +1,1 @@
+from dsa_indexer_kernels._shared.pytest_hooks import *  # noqa: F403

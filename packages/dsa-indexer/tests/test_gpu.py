@@ -1,0 +1,98 @@
+"""Production sizes, races and memory errors."""
+
+import shutil
+from functools import partial
+
+import pytest
+import torch
+
+from dsa_indexer_kernels import indexer_kl_loss, indexer_topk
+from dsa_indexer_kernels._shared.accuracy import get_err_ratio
+from dsa_indexer_kernels._shared.bench import peak_mib
+from dsa_indexer_kernels._shared.testing import output_and_gradients
+from dsa_indexer_kernels.testing import (
+    assert_loss_matches_definition,
+    assert_selects_best,
+    make_inputs,
+    random_target,
+)
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("release_memory")]
+make = partial(make_inputs, dtype=torch.bfloat16, device="cuda")
+
+
+def causal(first, end):
+    return torch.tensor([[0, t + 1] for t in range(first, end)], device="cuda")
+
+
+def step(inputs, topk, **options):
+    indices, probs = indexer_topk(*inputs, topk, **options)
+    loss = partial(
+        indexer_kl_loss, indices=indices, target=probs.square(), reduction="none", **options
+    )
+    return [indices, probs, *output_and_gradients(loss, inputs, torch.ones_like(probs[:, 0]))]
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "wgmma"),
+    [(64, torch.bfloat16, True), (32, torch.float16, True), (64, torch.bfloat16, False)],
+)
+def test_at_size(heads, dtype, wgmma, monkeypatch):
+    from dsa_indexer_kernels._shared import tilelang_tools
+
+    inputs, ranges = make(200, heads, 128, keys=8192, dtype=dtype), causal(7992, 8192)
+    if not wgmma:  # the backward that other GPUs get
+        gpu = tilelang_tools.gpu_of(inputs[0])._replace(wgmma=False)
+        monkeypatch.setattr(tilelang_tools, "gpu_of", lambda x: gpu)
+    indices, probs = assert_selects_best(inputs, 2048, key_ranges=ranges)
+    for given in (None, probs):
+        assert_loss_matches_definition(
+            inputs, indices, random_target(indices), given, key_ranges=ranges
+        )
+
+
+def test_131072_tokens_need_under_a_gibibyte_of_scratch():
+    (q, weights, k), results = make(131072, 64, 128), []
+    peak = peak_mib(lambda: results.extend(indexer_topk(q, weights, k, 2048)))
+    assert peak - sum(x.nbytes for x in results) / 2**20 < 1024
+    for first in (1765, 70000, 131060):  # the first lies across two slabs
+        part = slice(first, first + 12)
+        alone = assert_selects_best(
+            [q[part], weights[part], k], 2048, key_ranges=causal(first, first + 12)
+        )
+        assert all(torch.equal(x[part], y) for x, y in zip(results, alone, strict=True))
+
+
+def test_repeats_agree():
+    inputs = make(5000, 64, 128)
+    *expected, grad_k = step(inputs, 1000)
+    for _ in range(20):
+        results = step(inputs, 1000)
+        assert get_err_ratio(results.pop(), grad_k) < 5e-4  # its sums are in any order
+        assert all(map(torch.equal, results, expected))
+
+
+def test_past_two_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 15 * 2**30:
+        pytest.skip("needs 15 GiB of free GPU memory")
+    tokens, small = 262400, make(8, 64, 128, keys=100)
+    q, weights = (x.new_zeros(tokens, *x.shape[1:]) for x in small[:2])
+    q[-8:], weights[-8:] = small[:2]
+    assert q[:-8].numel() > 2**31
+    ranges = torch.zeros(tokens, 2, dtype=torch.int64, device="cuda")
+    ranges[-8:] = causal(92, 100)
+    expected = step(small, 70, key_ranges=ranges[-8:])
+    results = step([q, weights, small[2]], 70, key_ranges=ranges)
+    torch.testing.assert_close(
+        [x[-len(y) :] for x, y in zip(results, expected, strict=True)], expected
+    )
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_a_gpu_other_than_the_current_one():
+    assert_selects_best(make(100, 64, 128, device="cuda:1"), 70)
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+def test_sanitizer_finds_no_bad_access(sanitize):
+    assert "ERROR SUMMARY: 0 errors" in sanitize("indexer_|plan_tiles|score_kernel|loss_kernel")

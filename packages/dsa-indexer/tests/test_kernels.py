@@ -1,0 +1,74 @@
+"""The kernels without a GPU: compiled for their resources, and the loss interpreted."""
+
+import pytest
+import torch
+
+from dsa_indexer_kernels import indexer_topk, reference
+from dsa_indexer_kernels._shared.dispatch import interpreting
+from dsa_indexer_kernels._shared.offsets import prepare_key_ranges
+from dsa_indexer_kernels._shared.testing import SHARED_MEMORY_LIMIT
+from dsa_indexer_kernels.testing import make_inputs, random_target
+
+kernels = pytest.importorskip("dsa_indexer_kernels.kernels")
+compiling = pytest.importorskip("dsa_indexer_kernels._shared.compiling")
+tilelang_tools = pytest.importorskip("dsa_indexer_kernels._shared.tilelang_tools")
+
+
+def launch_all(tokens, heads, dim, topk, fp8):
+    q, weights, k = make_inputs(tokens, heads, dim, dtype=torch.bfloat16)
+    ranges = torch.zeros(tokens, 2, dtype=torch.int32)
+    indices, probs = kernels.topk(q, weights, k, None, ranges, topk, 0.1)
+    loss, grad_scores = kernels.kl_loss(q, weights, k, indices, ranges, probs, probs, 0.1)
+    kernels.backward(grad_scores, loss, q, weights, k, indices, ranges, 0.1)
+    if fp8:
+        kernels.topk(kernels.quantize(q)[0], weights, *kernels.quantize(k), ranges, topk, 0.1)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("arch", "heads", "dim", "topk"), [(90, 64, 128, 2048), (80, 128, 256, 8192), (100, 64, 128, 8)]
+)
+def test_every_kernel_compiles_and_fits(arch, heads, dim, topk):
+    if not tilelang_tools.has_compiler():
+        pytest.skip("needs nvcc")
+    with tilelang_tools.compile_only(arch) as sizes, compiling.compile_only(arch) as compiled:
+        launch_all(4, heads, dim, topk, fp8=arch > 80)
+    assert len(sizes) == 3
+    assert max(*sizes.values(), *(c.shared_bytes for c in compiled)) <= SHARED_MEMORY_LIMIT[arch]
+    if arch == 90:  # two scoring programs, and 1 KiB reserved for each, share 228 KiB
+        assert compiled[0].shared_bytes <= 113 * 1024
+
+
+def test_new_lengths_compile_nothing():
+    with tilelang_tools.compile_only(90, False) as sizes, compiling.compile_only(90) as compiled:
+        for tokens, topk in ((1, 1), (77, 50), (256, 2048)):
+            launch_all(tokens, 64, 128, topk, fp8=False)
+    assert (len(sizes), len({kernel.key for kernel in compiled})) == (3, 2)
+
+
+def test_in_the_interpreter(run_pytest):
+    assert "2 passed" in run_pytest("-m", "interpreted", TRITON_INTERPRET="1")
+
+
+@pytest.mark.interpreted
+@pytest.mark.skipif(not interpreting(), reason="runs in the interpreter")
+@pytest.mark.parametrize("with_probs", [False, True])
+def test_the_loss_kernel(with_probs):
+    q, weights, k = make_inputs(6, 5, 40, keys=120, dtype=torch.float16)
+    weights[::2] *= 300
+    ranges = torch.tensor([[0, 0], [0, 120], [5, 110], [7, 9], [0, 70], [3, 4]])
+    ranges = prepare_key_ranges(6, 120, q.device, None, ranges)
+    indices, probs = indexer_topk(q, weights, k, 100, key_ranges=ranges)
+    arguments = (
+        q,
+        weights,
+        k,
+        indices,
+        ranges,
+        random_target(indices),
+        probs if with_probs else None,
+    )
+    expected = reference.kl_loss(*arguments, 40**-0.5)
+    torch.testing.assert_close(
+        kernels.kl_loss(*arguments, 40**-0.5), expected, rtol=1e-4, atol=1e-4
+    )

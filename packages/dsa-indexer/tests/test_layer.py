@@ -1,0 +1,53 @@
+"""The layer against the indexers of transformers' models, at a tiny random config."""
+
+import runpy
+from pathlib import Path
+
+import pytest
+import torch
+
+from dsa_indexer_kernels import IndexerConfig, LightningIndexer, indexer_kl_loss, reference
+from dsa_indexer_kernels._shared.tiny_models import trace_attention
+
+SMALL = IndexerConfig(48, 24, index_n_heads=5, index_head_dim=40, index_topk=8, qk_rope_head_dim=8)
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v32", "glm_moe_dsa"])
+def test_matches_transformers(model_type):
+    pytest.importorskip("transformers")
+    seen = trace_attention(model_type, 40, 8)
+    layer = LightningIndexer(seen.config)
+    layer.load_state_dict(seen.attention.indexer.state_dict())
+    scores = reference.dense_scores(*layer.project(seen.x, seen.latent, seen.rope), 0.25)
+    torch.testing.assert_close(scores.tril(), seen.scores.tril())
+    indices, probs = layer(seen.x, seen.latent, seen.rope)
+    assert torch.equal(indices[7:].sort().values, seen.indices[7:].sort().values.int())
+    torch.testing.assert_close(probs[7:], seen.scores[7:].gather(1, indices[7:].long()).softmax(1))
+
+
+def test_its_loss_trains_it_alone(device):
+    layer = LightningIndexer(SMALL).to(device)
+    shapes = (30, 48), (30, 24), (2, 30, 8)
+    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+    with torch.autocast(device, torch.bfloat16):
+        q, weights, k = layer.project(*inputs)
+        indices, probs = layer(*inputs)
+        indexer_kl_loss(q, weights, k, indices, probs.flip(1)).backward()
+    assert (q.dtype, weights.dtype, k.dtype) == (torch.bfloat16, torch.float32, torch.bfloat16)
+    torch.testing.assert_close(weights, layer.weights_proj(inputs[0]) * 5**-0.5)
+    assert all(x.grad is None for x in inputs)
+    assert all(weight.grad.any() for weight in layer.parameters())
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="interleaved must be given"):
+        LightningIndexer(IndexerConfig(model_type="other"))
+    with pytest.raises(ValueError, match="at most index_head_dim=32"):
+        LightningIndexer(IndexerConfig(index_head_dim=32))
+    with pytest.raises(ValueError, match=r"q_latent must have shape \[T=3, rank=24\]"):
+        LightningIndexer(SMALL)(torch.zeros(3, 48), torch.zeros(3, 48), torch.zeros(2, 3, 8))
+
+
+def test_the_example_learns():
+    before, after = runpy.run_path(str(Path(__file__).parents[1] / "examples/distil.py"))["main"]()
+    assert after > before + 0.3
