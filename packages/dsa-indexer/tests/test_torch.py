@@ -17,11 +17,12 @@ def step(q, weights, k):
     return indexer_kl_loss(q, weights, k, indices, probs.square(), probs=probs)
 
 
-def with_warm_up(q, weights, k):
+def warm_up(q, weights, k):
     target = torch.ones(len(q), len(k), device=q.device) / 64
-    return step(q, weights, k) + dense_indexer_kl_loss(
-        q, weights, k, lambda n: target[n], slice_size=32
-    )
+    return dense_indexer_kl_loss(q, weights, k, lambda n: target[n], slice_size=32)
+
+
+each_op = pytest.mark.parametrize("op", [step, warm_up])
 
 
 def run(op, inputs):
@@ -39,7 +40,7 @@ def test_opcheck(device, dtype):
     torch.library.opcheck(library.quantize, (inputs[0],), test_utils=["test_faketensor"])
 
 
-@pytest.mark.parametrize("op", [step, with_warm_up])
+@each_op
 def test_compile_fullgraph(device, dtype, op):
     torch.compiler.reset()
     backend = "inductor" if device == "cuda" else "aot_eager"
@@ -55,22 +56,24 @@ def test_autocast(device, dtype):
     assert_close([x.to(y.dtype) for x, y in zip(results, expected, strict=True)], expected)
 
 
-def test_checkpointing(device, dtype):
+@each_op
+def test_checkpointing(device, dtype, op):
     inputs = make_inputs(50, 5, 40, dtype=dtype, device=device)
-    recomputed = partial(checkpoint, with_warm_up, use_reentrant=False)
-    assert_close(run(recomputed, inputs), run(with_warm_up, inputs))
+    recomputed = partial(checkpoint, op, use_reentrant=False)
+    assert_close(run(recomputed, inputs), run(op, inputs))
 
 
 @pytest.mark.gpu
-def test_no_sync_and_cuda_graphs():
+@each_op
+def test_no_sync_and_cuda_graphs(op):
     inputs, results = make_inputs(50, 5, 40, dtype=torch.bfloat16, device="cuda"), []
-    run(with_warm_up, inputs)
+    run(op, inputs)
     with no_host_sync():
-        run(with_warm_up, inputs)
-    graph = capture(lambda: results.extend(run(with_warm_up, inputs)))
+        run(op, inputs)
+    graph = capture(lambda: results.extend(run(op, inputs)))
     inputs[0].normal_()
     graph.replay()
-    assert_close(results, run(with_warm_up, inputs))
+    assert_close(results, run(op, inputs))
 
 
 @pytest.mark.gpu

@@ -43,12 +43,6 @@ def prefetch(x: Buffer, token: Expr, first_head: Expr) -> Expr:
     return T.call_extern("void", "fragments::prefetch", corner, size)
 
 
-def prefetch_row(grad_kv: Buffer, row: Expr) -> Expr:
-    """Bring one row of an fp32 matrix into L2."""
-    corner = T.access_ptr(grad_kv[T.int64(row), 0], "r")
-    return T.call_extern("void", "fragments::prefetch", corner, 4 * grad_kv.shape[1])
-
-
 def unshuffle(sums: Tensor) -> Tensor:
     """A view whose elements, in order, are those of `sums` before `scatter` shuffled them."""
     return sums.view(-1, 4, 2, 2).transpose(1, 2)

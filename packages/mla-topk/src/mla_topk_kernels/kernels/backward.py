@@ -166,7 +166,7 @@ def backward(
         kernel = tools.build(
             backward_hopper_kernel, gpu, dtype_name(q), dim, with_mass, own_barriers=True
         )
-        kernel(*args, int(sums.nbytes > config.PREFETCH_ABOVE_BYTES))
+        kernel(*args)
         sums = fragments.unshuffle(sums)
     else:
         narrow = config.narrow_heads(heads)

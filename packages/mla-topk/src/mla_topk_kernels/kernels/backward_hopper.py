@@ -10,8 +10,7 @@ one warp group does nothing else, and is kept a tile behind the others:
     loader      gathers the kv tile, and computes the rest of grad_q
     scatterer   takes P and grad_scores into registers, and turns them into grad_kv piece by piece
 
-Shared memory holds q, grad_out and a single tile. `prefetch` is for a grad_kv that outgrows L2:
-the loader then asks for each row whole, which memory serves faster than its scattered pieces.
+Shared memory holds q, grad_out and a single tile.
 """
 
 from typing import Any
@@ -106,7 +105,6 @@ def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool) -> Any:
         delta: sig.per_head,
         mass: T.Tensor((T.dynamic("mass_rows"), sig.topk), "float32"),
         scale: T.float32,
-        prefetch: T.int32,
     ) -> None:
         items = sig.tokens * T.ceildiv(sig.heads, HEADS)
         with T.Kernel(items, threads=3 * GROUP, prelude=PRELUDE) as program:
@@ -194,10 +192,6 @@ def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool) -> Any:
                     T.barrier_arrive(keys_ready)
                     gather(keys, 0, kv, rows, 0, dim // CHUNK)
                     T.cp_async_barrier_noinc(keys_ready[0])
-                    if T.And(prefetch != 0, thread_in_group() % 8 == 0):
-                        for i in T.unroll(4):
-                            if rows[i] >= 0:
-                                fragments.prefetch_row(grad_kv, rows[i])
                     read_indices(rows, indices, token, first_tile + tile + 1)
 
                     T.barrier_wait(grad_ready, tile & 1)

@@ -5,9 +5,6 @@ from typing import NamedTuple
 from .._shared.gathering.loads import CHUNK, padded
 from .._shared.tilelang_tools import Gpu
 
-# The size of grad_kv from which the backward prefetches its rows: what Hopper's L2 cannot keep.
-PREFETCH_ABOVE_BYTES = 40 * 2**20
-
 
 class TargetConfig(NamedTuple):
     heads: int  # scored at once
