@@ -109,7 +109,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _differentiate(ctx: Any, grad_out: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
     if grad_out is None:
         return (None,) * 9
-    arguments = grad_out, *ctx.saved_tensors, ctx.scale
+    arguments: tuple[Any, ...] = grad_out, *ctx.saved_tensors, ctx.scale
     # With gradients on, a second derivative may follow, which the operator refuses.
     direct = is_plain_eager(*arguments[:2]) and not torch.is_grad_enabled()
     return *(_backward if direct else backward)(*arguments), None, None, None, None, None
