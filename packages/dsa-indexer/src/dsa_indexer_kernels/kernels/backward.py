@@ -168,7 +168,7 @@ def backward(
         grad_scores, row_factor = grad_scores / peak[:, None], row_factor * peak
     grad_q, grad_weights = q.new_empty(q.shape), grad_scores.new_empty(weights.shape)
     sums = grad_scores.new_zeros(len(k), padded(dim))
-    block = config.backward_heads(heads, dim)
+    block = config.backward_heads(heads, dim, gpu.wgmma)
     tools.build(backward_kernel, gpu, dtype_name(q), dim, block, gpu.wgmma)(
         *map(packed, (q, weights.float(), k)),
         indices,

@@ -34,6 +34,8 @@ def select_capacity(topk: int) -> int:
     return 2048 if topk <= 2048 else 8192
 
 
-def backward_heads(heads: int, dim: int) -> int:
+def backward_heads(heads: int, dim: int, wgmma: bool) -> int:
     """The heads that one program of `backward` owns: as many as its registers hold grad_q for."""
+    if dim > 192 and not wgmma:
+        return 16  # TileLang cannot reduce the accumulator that 32 would give there
     return min(power_of_two(heads, 16), 64 if dim <= 128 else 32)
