@@ -100,3 +100,10 @@ def test_no_sync_and_cuda_graphs(kind):
         inputs[0].normal_()
         graph.replay()
         assert_identical(results, output_and_gradients(op, inputs, grad_out))
+
+
+def test_a_second_derivative_raises():
+    leaves = [x.requires_grad_() for x in make_inputs(1, 5, 1, 8)[0]]
+    grad_q, *_ = torch.autograd.grad(deltaformer_attn(*leaves).sum(), leaves, create_graph=True)
+    with pytest.raises(RuntimeError, match="autograd"):
+        grad_q.sum().backward()
