@@ -94,7 +94,9 @@ def train(
 
 
 def sample(model: LanguageModel, held_out: Tensor, plan: Plan) -> str:
-    prompt = held_out[None, : plan.context // 8].long()
+    # Start from the stretch with the most letters: one inside a table continues as whitespace.
+    stretches = held_out.unfold(0, plan.context // 4, plan.context // 4)
+    prompt = stretches[(stretches >= ord("a")).sum(1).argmax()][None].long()
     with autocast(held_out):
         tokens = model.eval().generate(prompt, plan.context - prompt.shape[1])
     text = bytes(tokens[0].tolist()).decode(errors="replace")
