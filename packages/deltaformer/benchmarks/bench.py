@@ -7,9 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
@@ -26,20 +24,13 @@ OTHER_SHAPES = [(2, 8192, 256), (1, 65536, 128)]
 make = partial(make_inputs, dtype=torch.bfloat16, device="cuda")
 
 
-def dense(q: Tensor, k: Tensor, v: Tensor, **ignored: object) -> Tensor:
-    """Causal SDPA on cuDNN, or on FlashAttention-2 for the head sizes that cuDNN refuses."""
-    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2)
-
-
 def load_fla() -> Callable[..., Tensor] | None:
     """fla's op if it is installed, with SDPA in the place of a missing flash-attn."""
     if find_spec("fla") is None:
         return None
     from fla.ops.deltaformer import parallel
 
-    parallel.flash_attn_func = parallel.flash_attn_func or dense
+    parallel.flash_attn_func = parallel.flash_attn_func or bench.sdpa
     return parallel.deltaformer_attn
 
 
@@ -77,7 +68,7 @@ def training() -> Iterator[Row]:
         without_beta = expected([*inputs[:3], torch.zeros_like(inputs[3])], grad_out)[:4]
         peers = [
             ("ours", deltaformer_attn, inputs, wanted),
-            ("dense", dense, inputs[:3], without_beta),
+            ("dense", bench.sdpa, inputs[:3], without_beta),
         ]
         if fla and (batch, tokens, dim) in USUAL_SHAPES:
             peers.append(("fla", fla, inputs, wanted))

@@ -2,7 +2,6 @@
 
 import os
 import re
-import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -10,10 +9,9 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("tqdm")
-pytest.importorskip("charset_normalizer")
+corpus = pytest.importorskip("deltaformer_kernels._shared.demo.corpus")
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-corpus = runpy.run_path(str(EXAMPLES / "corpus.py"))
 
 FRENCH = (
     "Le matin, nous sommes allés à la rivière, où l'été passe très vite près des chênes.\n" * 40
@@ -31,7 +29,7 @@ def run_demo(*args, device="cpu"):
 def test_loss_falls_and_follows_the_reference(device):
     demo = run_demo("--steps", "40" if device == "cpu" else "200", "--compare", device=device)
     assert demo.returncode == 0, demo.stderr
-    assert ("CPU path" if device == "cpu" else "Triton kernels") in demo.stdout
+    assert ("CPU path" if device == "cpu" else "GPU kernels") in demo.stdout
     assert re.search("tokens a second.*through the cache:\n.{50}", demo.stdout, re.DOTALL)
     rows = re.findall(r"^ +\d+ +(\d\.\d+) +(\d\.\d+)$", demo.stdout, re.MULTILINE)
     ours, reference = ([float(loss) for loss in column] for column in zip(*rows, strict=True))
@@ -53,8 +51,8 @@ def test_loss_falls_and_follows_the_reference(device):
 def test_encodings_and_line_ends(tmp_path, text, encoding):
     path = tmp_path / "text"
     path.write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    assert corpus["load_text"](path)[0] == text.encode()
-    assert corpus["load_text"](path, encoding)[0] == text.encode()
+    assert corpus.load_text(path)[0] == text.encode()
+    assert corpus.load_text(path, encoding)[0] == text.encode()
 
 
 @pytest.mark.parametrize(
@@ -73,6 +71,6 @@ def test_unusable_text_gets_one_line(tmp_path, content, message):
 
 def test_the_shortest_text_trains(tmp_path):
     path = tmp_path / "text"
-    path.write_bytes(b"abcdefghij" * (corpus["MIN_BYTES"] // 10))
+    path.write_bytes(b"abcdefghij" * (corpus.MIN_BYTES // 10))
     demo = run_demo("--text", path)
     assert float(re.search(r"Held-out loss: (\S+)", demo.stdout)[1]) < 1

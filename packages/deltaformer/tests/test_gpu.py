@@ -1,6 +1,5 @@
 """Production sizes, races, memory errors and device assertions."""
 
-import shutil
 import subprocess
 import sys
 from functools import partial
@@ -100,7 +99,6 @@ def test_bad_values_trip_a_device_assertion(call):
     assert "cu_seqlens must start" in child.stderr or "lengths must fit" in child.stderr
 
 
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_sanitizer_finds_no_bad_access(sanitize):
     kernels = "(forward|backward_keys|backward_queries|decode_split|decode_finish|_tiles)_kernel"
     assert "ERROR SUMMARY: 0 errors" in sanitize(kernels)

@@ -1,6 +1,5 @@
 """Production sizes, races and memory errors."""
 
-import shutil
 from functools import partial
 
 import pytest
@@ -93,6 +92,5 @@ def test_a_gpu_other_than_the_current_one():
     assert_selects_best(make(100, 64, 128, device="cuda:1"), 70)
 
 
-@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 def test_sanitizer_finds_no_bad_access(sanitize):
     assert "ERROR SUMMARY: 0 errors" in sanitize("indexer_|plan_tiles|score_kernel|loss_kernel")

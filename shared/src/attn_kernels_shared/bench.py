@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .accuracy import get_err_ratio
 from .report import Row, write_report
@@ -32,7 +34,10 @@ def median_ms(call: Callable[[], object], budget_ms: float = 150) -> float:
         return float(statistics.median(start.elapsed_time(end) for start, end in events))
 
     call()
-    return timed(max(5, min(200, round(budget_ms / timed(3)))))
+    estimate = timed(3)
+    return (
+        estimate if estimate > budget_ms else timed(max(5, min(200, round(budget_ms / estimate))))
+    )
 
 
 def peak_mib(call: Callable[[], object]) -> float:
@@ -73,6 +78,14 @@ def measure_training(
     }
 
 
+def sdpa(q: Tensor, k: Tensor, v: Tensor, **ignored: object) -> Tensor:
+    """Dense causal attention on `[B,T,H,D]`: cuDNN's, or else FlashAttention-2."""
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return out.transpose(1, 2)
+
+
 def _environment(distributions: Sequence[str]) -> dict[str, str]:
     found = {"gpu": torch.cuda.get_device_name()}
     for name in ("torch", *distributions):
@@ -86,6 +99,7 @@ def main(
     suites: Mapping[str, Callable[[], Iterator[Row]]],
     plotted: tuple[str, str],
     distributions: Sequence[str],
+    sweeps: Sequence[str] = (),
 ) -> None:
     """Run a package's benchmark from the command line.
 
@@ -94,6 +108,7 @@ def main(
         suites: For each table, a generator of its rows.
         plotted: The suite and the column that the plot shows.
         distributions: Installed packages whose versions are recorded.
+        sweeps: The suites whose plotted column is also drawn as curves.
     """
     stored = Path(script).with_name("results.json")
     parser = argparse.ArgumentParser(description="Time the kernels and their installed peers.")
@@ -107,7 +122,7 @@ def main(
     )
     args = parser.parse_args()
     if args.publish:
-        write_report(json.loads(args.publish.read_text()), stored, *plotted)
+        write_report(json.loads(args.publish.read_text()), stored, *plotted, sweeps)
         return
     if not torch.cuda.is_available():
         parser.exit(1, "error: the benchmark needs a CUDA GPU, and PyTorch finds none\n")

@@ -2,10 +2,12 @@
 
 import math
 import warnings
-from numbers import Real
+from numbers import Integral, Real
 
 import torch
 from torch import Tensor
+
+from .dispatch import precise_dtype
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
@@ -27,6 +29,11 @@ def check_dtype(name: str, x: Tensor, allowed: tuple[torch.dtype, ...]) -> None:
     """Require one of the allowed dtypes."""
     if x.dtype not in allowed:
         raise TypeError(f"{name} must be {' or '.join(map(str, allowed))}, got {x.dtype}")
+
+
+def scoring_dtypes(x: Tensor) -> tuple[torch.dtype, ...]:
+    """What an op that only ranks, in fp32, takes on x's device."""
+    return (*HALF_DTYPES, torch.float32) if x.is_cuda else FLOAT_DTYPES
 
 
 def check_same_device(**tensors: Tensor | None) -> None:
@@ -53,6 +60,14 @@ def check_head_size(name: str, x: Tensor, limit: int = 256) -> None:
         raise ValueError(
             f"{name}'s head size must be a multiple of 8 from 8 to {limit}, got {size}"
         )
+
+
+def check_integer(name: str, value: object, *, least: int) -> None:
+    """Require an integer of at least `least`."""
+    if isinstance(value, bool) or not isinstance(value, (int, Integral, torch.SymInt)):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, got {value}")
 
 
 def check_values(holds: Tensor, message: str, values: Tensor) -> None:
@@ -96,6 +111,25 @@ def to_working_dtype(**tensors: Tensor) -> list[Tensor]:
             f"{', '.join(tensors)} with .bfloat16(), or call with float32 under torch.autocast"
         )
     return list(tensors.values())
+
+
+def to_precise_dtype(name: str, x: Tensor, layout: str, q: Tensor, **sizes: int) -> Tensor:
+    """Check a float tensor that goes with q, and return it in the dtype that q is summed in."""
+    check_shape(name, x, layout, **sizes)
+    check_dtype(name, x, FLOAT_DTYPES)
+    check_same_device(**{"q": q, name: x})
+    return x.to(precise_dtype(q.dtype))
+
+
+def prepare_qkv(q: Tensor, k: Tensor, v: Tensor, query_name: str = "q") -> list[Tensor]:
+    """Check q `[B,T,H,D]`, and k and v `[B,T,Hkv,D]`. Return them in the working dtype."""
+    check_shape(query_name, q, "B T H D")
+    batch, tokens, heads, dim = q.shape
+    check_shape("k", k, "B T Hkv D", B=batch, T=tokens, D=dim)
+    check_shape("v", v, "B T Hkv D", B=batch, T=tokens, Hkv=k.shape[2], D=dim)
+    check_head_groups(heads, k.shape[2])
+    check_head_size(query_name, q)
+    return to_working_dtype(**{query_name: q, "k": k, "v": v})
 
 
 def alert_not_deterministic(what: str) -> None:

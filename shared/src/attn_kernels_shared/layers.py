@@ -17,6 +17,15 @@ class RMSNorm(nn.RMSNorm):
         return F.rms_norm(x.to(precise), self.normalized_shape, weight, self.eps).to(x.dtype)
 
 
+def rope_tables(
+    positions: Tensor, dim: int, theta: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """RoPE's cos and sin `[...,dim/2]`, in the precision in which `dtype` is rotated."""
+    steps = torch.arange(0, dim, 2, device=positions.device, dtype=precise_dtype(dtype))
+    angles = positions[..., None] * theta ** -(steps / dim)
+    return angles.cos(), angles.sin()
+
+
 def split_rope(position_embeddings: tuple[Tensor, Tensor], tokens: int, dim: int) -> list[Tensor]:
     """Check transformers' `(cos, sin)`, which hold each angle twice. Return `[T,dim/2]` each."""
     for part in position_embeddings:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .checks import INDEX_DTYPES, check_dtype, check_shape, check_values
+from .checks import INDEX_DTYPES, check_dtype, check_same_device, check_shape, check_values
 
 
 def _check_form(name: str, offsets: Tensor) -> None:
@@ -66,6 +66,15 @@ def prepare_offsets(
     return send(name, offsets.int().contiguous(), device)
 
 
+def prepare_cu_seqlens(cu_seqlens: Tensor | None, x: Tensor) -> Tensor | None:
+    """`prepare_offsets` for the sequences packed in x `[1,T,...]`, if there are any."""
+    if cu_seqlens is None:
+        return None
+    if x.shape[0] != 1:
+        raise ValueError(f"cu_seqlens needs sequences packed in one row (B=1), got B={x.shape[0]}")
+    return prepare_offsets(cu_seqlens, x.shape[1], x.device, "cu_seqlens")
+
+
 def prepare_token_indices(offsets: Tensor, total_tokens: int | None = None) -> Tensor:
     """Give each token its sequence and its position in it, as int32 `[T,2]`.
 
@@ -113,7 +122,27 @@ def prepare_indices(name: str, indices: Tensor) -> Tensor:
     return indices if indices.dtype == torch.int32 else indices.clamp(-1, 2**31 - 1).int()
 
 
+def prepare_slots(name: str, indices: Tensor, q: Tensor) -> Tensor:
+    """Check `[T,K]` indices for the queries q, and return them as int32."""
+    check_shape(name, indices, "T K", T=q.shape[0])
+    check_same_device(**{"q": q, name: indices})
+    return prepare_indices(name, indices)
+
+
+def with_a_row(keys: Tensor) -> Tensor:
+    """Give empty `[S,D]` keys a row for the kernels to point at. No range reaches it."""
+    return F.pad(keys, (0, 0, 0, 1)) if keys.shape[0] == 0 else keys
+
+
 def key_rows(indices: Tensor, key_ranges: Tensor, keys: int) -> Tensor:
     """The key row that each slot names. An ignored slot gets `keys`, one past the last."""
     start, end = key_ranges.long().clamp(0, keys).split(1, dim=1)
     return torch.where((indices >= 0) & (indices < end - start), start + indices, keys)
+
+
+def without_spare_slots(rows: Tensor, keys: int) -> Tensor:
+    """Cut the last columns off `key_rows`, as far as all are ignored. It syncs: for references."""
+    if rows.numel() == 0:
+        return rows
+    used = (rows != keys).any(0).nonzero()
+    return rows[:, : int(used[-1]) + 1 if len(used) else 1]

@@ -1,6 +1,7 @@
 """The pytest set-up of every package. Each `conftest.py` imports all of this module."""
 
 import os
+import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -82,6 +83,8 @@ def run_pytest(request: pytest.FixtureRequest) -> Callable[..., str]:
 @pytest.fixture
 def sanitize(run_pytest: Callable[..., str]) -> Callable[[str], str]:
     """Run the GPU tests named "ragged" under compute-sanitizer, on the kernels matching a regex."""
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
 
     def run(kernels: str) -> str:
         launcher = ("compute-sanitizer", "--error-exitcode=1", "--kernel-name", f"regex={kernels}")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,9 +28,21 @@ def markdown_table(rows: list[Row]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def fill_readme(text: str, results: dict[str, Any]) -> str:
+def _side_by_side(rows: list[Row]) -> list[Row]:
+    """Give each implementation a column, for a sweep whose rows hold one figure each."""
+    merged: dict[str, Row] = {}
+    for row in rows:
+        case, name, figure = row.values()
+        merged.setdefault(case, {"case": case})[name] = figure
+    return list(merged.values())
+
+
+def fill_readme(text: str, results: dict[str, Any], sweeps: Sequence[str] = ()) -> str:
     """Rewrite what stands between `<!-- NAME -->` and `<!-- /NAME -->`, for each suite's name."""
-    blocks = {name: markdown_table(rows) for name, rows in results["suites"].items()}
+    blocks = {
+        name: markdown_table(_side_by_side(rows) if name in sweeps else rows)
+        for name, rows in results["suites"].items()
+    }
     versions = (v if k == "gpu" else f"{k} {v}" for k, v in results["environment"].items())
     blocks["environment"] = f"Measured on {', '.join(versions)}."
     for name, block in blocks.items():
@@ -62,8 +75,31 @@ def plot(rows: list[Row], column: str, title: str, path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def write_report(results: dict[str, Any], stored: Path, suite: str, column: str) -> None:
-    """Store `results` in a package's `benchmarks` folder, and refresh its README and plot."""
+def plot_curves(suites: dict[str, list[Row]], column: str, title: str, path: Path) -> None:
+    """Draw a panel for each suite, with a curve for each implementation across its cases."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(4.5 * len(suites), 3.6), layout="constrained")
+    for axes, (suite, rows) in zip(
+        figure.subplots(ncols=len(suites), squeeze=False)[0], suites.items(), strict=True
+    ):
+        for name in dict.fromkeys(row["implementation"] for row in rows):
+            own = [row for row in rows if row["implementation"] == name]
+            axes.plot([row["case"] for row in own], [row[column] for row in own], "o-", label=name)
+        axes.set(xlabel=suite, ylabel=column, ylim=0)
+        axes.grid(alpha=0.3)
+        axes.legend(frameon=False)
+    figure.suptitle(title)
+    figure.savefig(path, dpi=110)
+
+
+def write_report(
+    results: dict[str, Any], stored: Path, suite: str, column: str, sweeps: Sequence[str] = ()
+) -> None:
+    """Store `results` in a package's `benchmarks` folder, and refresh its README and plots.
+
+    `column` is plotted as bars for `suite`, and as curves for the suites named in `sweeps`.
+    """
     if stored.exists():
         earlier = json.loads(stored.read_text())
         missing = set(earlier["suites"]) - set(results["suites"])
@@ -71,8 +107,10 @@ def write_report(results: dict[str, Any], stored: Path, suite: str, column: str)
             raise ValueError(f"results from another set-up must cover {sorted(missing)} too")
         results = {**results, "suites": {**earlier["suites"], **results["suites"]}}
     readme = stored.parents[1] / "README.md"
-    readme.write_text(fill_readme(readme.read_text("utf-8"), results), "utf-8")
+    readme.write_text(fill_readme(readme.read_text("utf-8"), results, sweeps), "utf-8")
     stored.write_text(json.dumps(results, indent=1) + "\n")
-    plot(
-        results["suites"][suite], column, results["environment"]["gpu"], stored.with_suffix(".png")
-    )
+    gpu = results["environment"]["gpu"]
+    plot(results["suites"][suite], column, gpu, stored.with_suffix(".png"))
+    if sweeps:
+        swept = {name: results["suites"][name] for name in sweeps}
+        plot_curves(swept, column, gpu, stored.with_name("sweeps.png"))

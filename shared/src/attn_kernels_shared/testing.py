@@ -2,11 +2,13 @@
 
 import os
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+
+from .accuracy import assert_accurate, get_err_ratio
 
 SHARED_MEMORY_LIMIT = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 """Bytes of shared memory that one program may use, by architecture."""
@@ -46,6 +48,33 @@ def output_and_gradients(
     out = op(*leaves)
     gradients = torch.autograd.grad(out, leaves, grad_out.to(out.dtype), materialize_grads=True)
     return [out.detach(), *gradients]
+
+
+def assert_op_accurate(
+    op: Callable[..., Tensor],
+    definition: Callable[..., Tensor],
+    inputs: Mapping[str, Tensor],
+    grad_out: Tensor,
+    atol: float = 0.0,
+) -> list[Tensor]:
+    """Hold an op's output and gradients to the accuracy rule, and return them."""
+    tensors = list(inputs.values())
+    with nan_filled_buffers():
+        results = output_and_gradients(op, tensors, grad_out)
+    exact = output_and_gradients(definition, [x.double() for x in tensors], grad_out)
+    baseline = output_and_gradients(definition, tensors, grad_out)
+    names = ["out", *(f"grad_{name}" for name in inputs)]
+    for name, x, ref, low in zip(names, results, exact, baseline, strict=True):
+        assert_accurate(x, ref, low, name, atol)
+    return results
+
+
+def assert_same_but_for_rounding(results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    """Require agreement to a unit in the last place, for sums that are taken in another order."""
+    for index, (x, ref) in enumerate(zip(results, expected, strict=True)):
+        assert x.dtype == ref.dtype, f"result {index} is {x.dtype}, not {ref.dtype}"
+        error = get_err_ratio(x, ref)
+        assert error <= torch.finfo(x.dtype).eps, f"result {index} is off by {error:.3g}"
 
 
 def capture(step: Callable[[], object]) -> torch.cuda.CUDAGraph:

@@ -1,4 +1,4 @@
-"""One traced attention layer of a tiny random transformers model with DSA: an oracle for tests."""
+"""Tiny random transformers models with DSA: oracles for tests."""
 
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +16,26 @@ SIZES = {
 }
 
 
+def tiny_config(model_type: str, topk: int, layers: int = 1, **options: Any) -> Any:
+    """A config of `deepseek_v32` or `glm_moe_dsa`, small enough for a CPU."""
+    import transformers
+
+    return transformers.AutoConfig.for_model(
+        model_type,
+        **SIZES,
+        **options,
+        num_key_value_heads=3,
+        num_hidden_layers=layers,
+        first_k_dense_replace=layers,
+        vocab_size=1000,
+        intermediate_size=16,
+        index_topk=topk,
+        index_n_heads=16,
+        index_head_dim=16,
+        max_position_embeddings=163840,
+    )
+
+
 def trace_attention(model_type: str, tokens: int, topk: int, **options: Any) -> SimpleNamespace:
     """Run a one-layer `deepseek_v32` or `glm_moe_dsa` on one sequence.
 
@@ -25,19 +45,7 @@ def trace_attention(model_type: str, tokens: int, topk: int, **options: Any) -> 
     """
     import transformers
 
-    config = transformers.AutoConfig.for_model(
-        model_type,
-        **SIZES,
-        **options,
-        num_key_value_heads=3,
-        num_hidden_layers=1,
-        vocab_size=1000,
-        intermediate_size=16,
-        index_topk=topk,
-        index_n_heads=16,
-        index_head_dim=16,
-        max_position_embeddings=163840,
-    )
+    config = tiny_config(model_type, topk, **options)
     model = transformers.AutoModel.from_config(config, attn_implementation="eager")
     seen = SimpleNamespace(config=config, attention=model.layers[0].self_attn)
     for weight in seen.attention.parameters():

@@ -6,20 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from ._shared import checks
-from ._shared.dispatch import precise_dtype
-from ._shared.layers import RMSNorm, rotate
+from ._shared.layers import RMSNorm, rope_tables, rotate
 from ._shared.offsets import prepare_token_indices
 from .cache import DeltaFormerCache
 from .ops import check_packing, deltaformer_attn, deltaformer_decode
-
-
-def _rotate(q: Tensor, k: Tensor, positions: Tensor, theta: float) -> tuple[Tensor, Tensor]:
-    """RoPE on `[B,T,H,D]`, pairing channel i with channel i + D/2."""
-    dim, precise = q.shape[-1], precise_dtype(q.dtype)
-    frequencies = theta ** -(torch.arange(0, dim, 2, device=q.device, dtype=precise) / dim)
-    angles = positions[:, :, None, None] * frequencies
-    cos, sin = angles.cos(), angles.sin()
-    return rotate(q, cos, sin, interleaved=False), rotate(k, cos, sin, interleaved=False)
 
 
 class DeltaFormerAttention(nn.Module):
@@ -81,7 +71,9 @@ class DeltaFormerAttention(nn.Module):
         )
         if self.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        return *_rotate(q, k, positions, self.rope_theta), v, self.b_proj(x)
+        cos, sin = rope_tables(positions[:, :, None], self.head_dim, self.rope_theta, q.dtype)
+        q, k = (rotate(y, cos, sin, interleaved=False) for y in (q, k))
+        return q, k, v, self.b_proj(x)
 
     def forward(
         self,

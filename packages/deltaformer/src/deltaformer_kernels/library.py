@@ -6,13 +6,8 @@ import torch
 from torch import Tensor
 
 from ._shared.checks import check_values
-from ._shared.dispatch import (
-    implementation,
-    is_plain_eager,
-    namespace_of,
-    precise_dtype,
-    runs_triton,
-)
+from ._shared.dispatch import implementation, namespace_of, precise_dtype, runs_triton
+from ._shared.operators import define, with_shortcut
 
 _NAMESPACE = namespace_of(__name__)
 
@@ -51,12 +46,10 @@ def _backward(
         return impl.backward(grad_out, q, k, beta, u, a, lse, gate_logit, offsets, lengths, scale)
 
 
-forward = torch.library.custom_op(f"{_NAMESPACE}::forward", _forward, mutates_args=())
-backward = torch.library.custom_op(f"{_NAMESPACE}::backward", _backward, mutates_args=())
+forward, backward = define(_NAMESPACE, _forward, _backward)
 
 
-@torch.library.custom_op(f"{_NAMESPACE}::decode", mutates_args=("k_cache", "u_cache", "lengths"))
-def decode(
+def _decode(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -75,6 +68,11 @@ def decode(
         )
     with implementation(__package__, q, q.numel() > 0 and runs_triton(q)) as impl:
         return impl.decode(q, k, v, beta, counts, k_cache, u_cache, lengths, scale)
+
+
+decode = torch.library.custom_op(
+    f"{_NAMESPACE}::decode", _decode, mutates_args=("k_cache", "u_cache", "lengths")
+)
 
 
 @forward.register_fake
@@ -109,28 +107,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _differentiate(ctx: Any, grad_out: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
     if grad_out is None:
         return (None,) * 9
-    arguments: tuple[Any, ...] = grad_out, *ctx.saved_tensors, ctx.scale
-    # With gradients on, a second derivative may follow, which the operator refuses.
-    direct = is_plain_eager(*arguments[:2]) and not torch.is_grad_enabled()
-    return *(_backward if direct else backward)(*arguments), None, None, None, None, None
+    return *_call_backward(grad_out, *ctx.saved_tensors, ctx.scale), None, None, None, None, None
 
 
-forward.register_autograd(_differentiate, setup_context=_save)
-
-
-class _DirectForward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
-        output = _forward(*inputs)
-        _save(ctx, inputs, output)
-        return output
-
-    backward = staticmethod(_differentiate)
-
-
-def call_forward(*inputs: Any) -> tuple[Tensor, ...]:
-    """Call `forward`, without the dispatcher where nothing needs it."""
-    if not is_plain_eager(*inputs[:4]):
-        return forward(*inputs)
-    keep_a = inputs[-1]
-    return _DirectForward.apply(*inputs) if keep_a else _forward(*inputs)
+call_forward = with_shortcut(forward, _forward, _save, _differentiate)
+call_decode = with_shortcut(decode, _decode)
+_call_backward = with_shortcut(backward, _backward)

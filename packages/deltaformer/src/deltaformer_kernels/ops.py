@@ -6,7 +6,8 @@ from torch import Tensor
 from . import library
 from ._shared import checks
 from ._shared.masks import Compaction
-from ._shared.offsets import prepare_offsets
+from ._shared.offsets import prepare_cu_seqlens
+from ._shared.sharding import over_heads
 from .cache import DeltaFormerCache
 
 
@@ -20,13 +21,8 @@ def _prepare(
     scale: float | None,
 ) -> tuple[list[Tensor], Compaction | None, float]:
     """Check the inputs. Return q, k, v and β with kept tokens first, that order, and the scale."""
-    checks.check_shape(query_name, q, "B T H D")
+    q, k, v = checks.prepare_qkv(q, k, v, query_name)
     batch, tokens, heads, dim = q.shape
-    checks.check_shape("k", k, "B T Hkv D", B=batch, T=tokens, D=dim)
-    checks.check_shape("v", v, "B T Hkv D", B=batch, T=tokens, Hkv=k.shape[2], D=dim)
-    checks.check_head_groups(heads, k.shape[2])
-    checks.check_head_size(query_name, q)
-    q, k, v = checks.to_working_dtype(**{query_name: q, "k": k, "v": v})
     if beta is None:
         beta = q.new_ones(batch, tokens, heads)
     checks.check_shape("beta", beta, "B T H", B=batch, T=tokens, H=heads)
@@ -59,15 +55,12 @@ def check_packing(
     x: Tensor, attention_mask: Tensor | None, cu_seqlens: Tensor | None
 ) -> Tensor | None:
     """Check `cu_seqlens` against `x` `[B,T,...]`, and return it as int32 on x's device."""
-    if cu_seqlens is None:
-        return None
-    if attention_mask is not None:
+    if cu_seqlens is not None and attention_mask is not None:
         raise ValueError("give attention_mask or cu_seqlens, not both")
-    if x.shape[0] != 1:
-        raise ValueError(f"cu_seqlens needs sequences packed in one row (B=1), got B={x.shape[0]}")
-    return prepare_offsets(cu_seqlens, x.shape[1], x.device, "cu_seqlens")
+    return prepare_cu_seqlens(cu_seqlens, x)
 
 
+@over_heads(2, q=2, k=2, v=2, beta=2)
 def deltaformer_attn(
     q: Tensor,
     k: Tensor,
@@ -110,6 +103,7 @@ def deltaformer_attn(
     return _forward(inputs, order, offsets, scale, gated=True)[0]
 
 
+@over_heads(2, w=2, k=2, v=2, beta=2)
 def deltaformer_values(
     w: Tensor,
     k: Tensor,
@@ -132,6 +126,7 @@ def deltaformer_values(
     return _forward(inputs, order, offsets, scale, gated=False)[0]
 
 
+@over_heads(2, q=2, k=2, v=2, beta=2)
 def deltaformer_decode(
     q: Tensor,
     k: Tensor,
@@ -176,5 +171,5 @@ def deltaformer_decode(
         cache.start(layer_idx, inputs[1], u, counts)
         return out
     layer = cache.reserve(layer_idx, inputs[0], inputs[1])
-    out = library.decode(*inputs, counts, layer.k, layer.u, layer.lengths, scale)
+    out = library.call_decode(*inputs, counts, layer.k, layer.u, layer.lengths, scale)
     return out if order is None else order.undo(out)

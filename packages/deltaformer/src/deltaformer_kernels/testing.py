@@ -1,17 +1,15 @@
 """Inputs and the accuracy check, shared by the tests and the benchmark."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from . import reference
-from ._shared.accuracy import assert_accurate
-from ._shared.testing import nan_filled_buffers, output_and_gradients
+from ._shared.testing import assert_op_accurate
 from .ops import deltaformer_attn, deltaformer_values
-
-RESULTS = ("out", "grad_q", "grad_k", "grad_v", "grad_beta")
 
 
 def make_inputs(
@@ -72,15 +70,10 @@ def assert_matches_definition(
 ) -> list[Tensor]:
     """Hold `deltaformer_attn` (or `_values`) to the accuracy rule, and return its results."""
     op: Callable[..., Tensor] = deltaformer_values if values else deltaformer_attn
-    with nan_filled_buffers():
-        results = output_and_gradients(lambda *x: op(*x, scale=scale, **padding), inputs, grad_out)
     dense = by_definition(
         reference.dense_values if values else reference.dense_attn,
         inputs[0].shape[-1] ** -0.5 if scale is None else scale,
         **padding,
     )
-    exact = output_and_gradients(dense, [x.double() for x in inputs], grad_out)
-    baseline = output_and_gradients(dense, inputs, grad_out)
-    for name, x, ref, low in zip(RESULTS, results, exact, baseline, strict=True):
-        assert_accurate(x, ref, low, name, atol)
-    return results
+    named = dict(zip(("q", "k", "v", "beta"), inputs, strict=True))
+    return assert_op_accurate(partial(op, scale=scale, **padding), dense, named, grad_out, atol)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from . import inputs, library
+from ._shared.offsets import prepare_slots
 
 
 @torch.no_grad()
@@ -22,12 +23,12 @@ def indexer_bwd_interface(
     in ignored slots. The scale is D^-½. dk is summed in fp32, then rounded once.
     """
     q, padded_k, ranges, scale = inputs.prepare(q, weights, k, offsets, None, None)
-    indices = inputs.prepare_slots("topk_indices", topk_indices, q)
+    indices = prepare_slots("topk_indices", topk_indices, q)
     grad_scores = inputs.per_slot("index_score", index_score, indices, q)
     grad_scores = grad_scores - inputs.per_slot("attn_score", attn_score, indices, q)
     if q.dtype == torch.float16:  # its kernel path scales each row by the largest value in it
         visible = ranges.diff(dim=1)
         grad_scores = torch.where((indices >= 0) & (indices < visible), grad_scores, 0)
     ones = grad_scores.new_ones(q.shape[0])
-    grads = library.backward(grad_scores, ones, q, weights, padded_k, indices, ranges, scale)
+    grads = library.call_backward(grad_scores, ones, q, weights, padded_k, indices, ranges, scale)
     return grads[0], grads[1].to(weights.dtype), grads[2][: k.shape[0]].to(k.dtype)

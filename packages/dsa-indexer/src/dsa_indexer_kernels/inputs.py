@@ -1,12 +1,10 @@
 """The argument checks that the public functions share."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ._shared import checks
-from ._shared.dispatch import precise_dtype
-from ._shared.offsets import prepare_indices, prepare_key_ranges
+from ._shared.offsets import prepare_key_ranges, with_a_row
 
 MAX_HEADS = 128
 
@@ -36,24 +34,14 @@ def prepare(
     q, k = checks.to_working_dtype(q=q, k=k)
     key_ranges = prepare_key_ranges(q.shape[0], k.shape[0], q.device, offsets, key_ranges)
     q, scale = checks.with_positive_scale(q, checks.resolve_scale("sm_scale", sm_scale, q.shape[2]))
-    if k.shape[0] == 0:  # the kernels need a row to point at, though no range reaches it
-        k = F.pad(k, (0, 0, 0, 1))
-    return q, k, key_ranges, scale
-
-
-def prepare_slots(name: str, indices: Tensor, q: Tensor) -> Tensor:
-    """Check `[T,K]` indices, and return them as int32."""
-    checks.check_shape(name, indices, "T K", T=q.shape[0])
-    checks.check_same_device(**{"q": q, name: indices})
-    return prepare_indices(name, indices)
+    return q, with_a_row(k), key_ranges, scale
 
 
 def per_slot(name: str, x: Tensor, indices: Tensor, q: Tensor) -> Tensor:
     """Check a value for each slot, and return it in the precise dtype, without gradient."""
-    checks.check_shape(name, x, "T K", T=indices.shape[0], K=indices.shape[1])
-    checks.check_dtype(name, x, checks.FLOAT_DTYPES)
-    checks.check_same_device(**{"q": q, name: x})
-    return x.detach().to(precise_dtype(q.dtype))
+    return checks.to_precise_dtype(
+        name, x, "T K", q, T=indices.shape[0], K=indices.shape[1]
+    ).detach()
 
 
 def check_fp8(name: str, x: Tensor) -> None:

@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from ._shared.dispatch import implementation, namespace_of, precise_dtype
+from ._shared.operators import define, with_shortcut
 from .reference import rotated_size
 
 _NAMESPACE = namespace_of(__name__)
 
 
-@torch.library.custom_op(f"{_NAMESPACE}::topk", mutates_args=())
-def topk(
+def _topk(
     q: Tensor,
     weights: Tensor,
     k: Tensor,
@@ -26,8 +26,7 @@ def topk(
         return impl.topk(q, weights, k, k_scale, key_ranges, count, scale)
 
 
-@torch.library.custom_op(f"{_NAMESPACE}::kl_loss", mutates_args=())
-def kl_loss(
+def _kl_loss(
     q: Tensor,
     weights: Tensor,
     k: Tensor,
@@ -42,8 +41,7 @@ def kl_loss(
         return impl.kl_loss(q, weights, k, indices, key_ranges, target, probs, scale)
 
 
-@torch.library.custom_op(f"{_NAMESPACE}::backward", mutates_args=())
-def backward(
+def _backward(
     grad_scores: Tensor,
     row_factor: Tensor,
     q: Tensor,
@@ -58,11 +56,13 @@ def backward(
         return impl.backward(grad_scores, row_factor, q, weights, k, indices, key_ranges, scale)
 
 
-@torch.library.custom_op(f"{_NAMESPACE}::quantize", mutates_args=())
-def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+def _quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     """See `reference.quantize`."""
     with implementation(__package__, x, x.is_cuda and x.numel() > 0) as impl:
         return impl.quantize(x)
+
+
+topk, kl_loss, backward, quantize = define(_NAMESPACE, _topk, _kl_loss, _backward, _quantize)
 
 
 @topk.register_fake
@@ -101,8 +101,11 @@ def _differentiate(ctx: Any, grad_loss: Tensor | None, unused: None) -> tuple[Te
     if grad_loss is None:
         return (None,) * 8
     grad_scores, *inputs = ctx.saved_tensors
-    grads = backward(grad_scores, grad_loss, *inputs, ctx.scale)
+    grads = call_backward(grad_scores, grad_loss, *inputs, ctx.scale)
     return *(grad.to(x.dtype) for grad, x in zip(grads, inputs[:3], strict=True)), *[None] * 5
 
 
-kl_loss.register_autograd(_differentiate, setup_context=_save)
+call_topk = with_shortcut(topk, _topk)
+call_kl_loss = with_shortcut(kl_loss, _kl_loss, _save, _differentiate)
+call_backward = with_shortcut(backward, _backward)
+call_quantize = with_shortcut(quantize, _quantize)

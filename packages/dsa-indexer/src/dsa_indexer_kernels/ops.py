@@ -5,12 +5,14 @@ from torch import Tensor
 
 from . import inputs, library
 from ._shared import checks
-from ._shared.offsets import prepare_key_ranges
+from ._shared.offsets import prepare_key_ranges, prepare_slots
+from ._shared.sharding import over_heads
 
 MAX_TOPK = 8192  # the chosen keys wait in shared memory
 
 
 @torch.no_grad()
+@over_heads((-2, -1), x=-2)
 def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     """Rotate each row of `x` `[...,D]` by a Hadamard matrix, and round it to e4m3.
 
@@ -27,10 +29,11 @@ def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
         raise TypeError(f"x must be a tensor [..., D], got {x!r}")
     checks.check_head_size("x", x)
     inputs.check_fp8("x", x)
-    return library.quantize(*checks.to_working_dtype(x=x))
+    return library.call_quantize(*checks.to_working_dtype(x=x))
 
 
 @torch.no_grad()
+@over_heads(None)
 def indexer_topk(
     q: Tensor,
     weights: Tensor,
@@ -99,9 +102,10 @@ def indexer_topk(
             raise ValueError(f"sm_scale must be positive when q and k are in FP8, got {scale}")
     if q_scale is not None and k_scale is not None:
         weights, k_scale = weights * q_scale.float(), k_scale.float()
-    return library.topk(q, weights, k, k_scale, ranges, topk, scale)
+    return library.call_topk(q, weights, k, k_scale, ranges, topk, scale)
 
 
+@over_heads(None)
 def indexer_kl_loss(
     q: Tensor,
     weights: Tensor,
@@ -137,10 +141,10 @@ def indexer_kl_loss(
     if reduction not in ("sum", "mean", "none"):
         raise ValueError(f"reduction must be 'sum', 'mean' or 'none', got {reduction!r}")
     q, k, ranges, scale = inputs.prepare(q, weights, k, offsets, key_ranges, sm_scale)
-    indices = inputs.prepare_slots("indices", indices, q)
+    indices = prepare_slots("indices", indices, q)
     target = inputs.per_slot("target", target, indices, q)
     probs = None if probs is None else inputs.per_slot("probs", probs, indices, q)
-    loss, _ = library.kl_loss(q, weights, k, indices, ranges, target, probs, scale)
+    loss, _ = library.call_kl_loss(q, weights, k, indices, ranges, target, probs, scale)
     if reduction == "none":
         return loss
     return loss.sum() / max(1, q.shape[0]) if reduction == "mean" else loss.sum()

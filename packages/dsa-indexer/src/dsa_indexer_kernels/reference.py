@@ -13,7 +13,8 @@ from einops import einsum
 from torch import Tensor
 
 from ._shared.dispatch import precise_dtype
-from ._shared.offsets import key_rows
+from ._shared.offsets import key_rows, without_spare_slots
+from ._shared.sizes import power_of_two
 
 _CHUNK_ELEMENTS = 2**24  # the most that a chunk's intermediates should hold
 E4M3_MAX = 448.0
@@ -81,7 +82,7 @@ def _gathered(
     """For each chunk of n queries: its rows `[n,K]`, their keys `[n,K,D]`, q·k `[n,H,K]`."""
     padded = F.pad(k.to(precise_dtype(q.dtype)), (0, 0, 0, 1))  # ignored slots read zeros
     for chunk in _chunks(len(q), indices.shape[1] * sum(q.shape[1:])):
-        rows = key_rows(indices[chunk], key_ranges[chunk], len(k))
+        rows = without_spare_slots(key_rows(indices[chunk], key_ranges[chunk], len(k)), len(k))
         keys = padded[rows]
         yield chunk, rows, keys, q[chunk].to(keys.dtype) @ keys.mT
 
@@ -100,7 +101,8 @@ def kl_loss(
     loss, grad_scores = target.new_zeros(len(q)), target.new_zeros(target.shape)
     for chunk, rows, _, products in _gathered(q, k, indices, key_ranges):
         logits = scale * (weights[chunk, :, None].to(products.dtype) * products.relu()).sum(1)
-        loss[chunk], grad_scores[chunk] = _kl(logits, rows < len(k), target[chunk])
+        slots = chunk, slice(rows.shape[1])
+        loss[chunk], grad_scores[slots] = _kl(logits, rows < len(k), target[slots])
     return loss, grad_scores
 
 
@@ -121,7 +123,7 @@ def backward(
     grad_q, grad_weights = q.new_zeros(q.shape), grad_scores.new_zeros(weights.shape)
     grad_k = grad_scores.new_zeros(len(k) + 1, k.shape[1])
     for chunk, rows, keys, products in _gathered(q, k, indices, key_ranges):
-        upstream = (scale * row_factor[chunk, None] * grad_scores[chunk])[:, None]
+        upstream = (scale * row_factor[chunk, None] * grad_scores[chunk, : rows.shape[1]])[:, None]
         inactive = (products <= 0) | (rows == len(k))[:, None]
         grad_weights[chunk] = (upstream * products).masked_fill(inactive, 0).sum(-1)
         weighted = (upstream * weights[chunk, :, None].to(keys.dtype)).masked_fill(inactive, 0)
@@ -132,12 +134,12 @@ def backward(
 
 def rotated_size(dim: int) -> int:
     """A Hadamard matrix's size: the next power of two, and at least an FP8 row of 16 bytes."""
-    return max(16, 1 << (dim - 1).bit_length())
+    return power_of_two(dim, 16)
 
 
 def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     """Rotate each row by the orthogonal Hadamard matrix. Return it in e4m3, and its scale."""
-    hadamard = pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]], device=x.device)
+    hadamard = pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]], dtype=torch.float32, device=x.device)
     while len(hadamard) < rotated_size(x.shape[-1]):
         hadamard = torch.kron(pair, hadamard)
     rotated = x.float() @ hadamard[: x.shape[-1]] * len(hadamard) ** -0.5

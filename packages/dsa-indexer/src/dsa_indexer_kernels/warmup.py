@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import inputs, library
 from ._shared.dispatch import precise_dtype
+from ._shared.sharding import over_heads, whole
 
 
 class _KnownGradients(torch.autograd.Function):
@@ -29,6 +30,7 @@ class _KnownGradients(torch.autograd.Function):
         return None, *[(x * grad[None]).to(dtype) for x, dtype in pairs], None, None, None
 
 
+@over_heads(None)
 def dense_indexer_kl_loss(
     q: Tensor,
     weights: Tensor,
@@ -80,11 +82,13 @@ def dense_indexer_kl_loss(
             part = slice(first, min(first + slice_size, tokens))
             indices = every_key.expand(part.stop - first, -1)
             arguments = q[part], weights[part], k, indices, ranges[part]
-            wanted = inputs.per_slot("target's result", target(part), indices, q)
-            losses, grad_scores = library.kl_loss(*arguments, wanted, None, scale)
+            wanted = inputs.per_slot("target's result", whole(target(part)), indices, q)
+            losses, grad_scores = library.call_kl_loss(*arguments, wanted, None, scale)
             loss += losses.sum()
             if training:
-                grads = library.backward(grad_scores, torch.ones_like(losses), *arguments, scale)
+                grads = library.call_backward(
+                    grad_scores, torch.ones_like(losses), *arguments, scale
+                )
                 grad_q[part], grad_weights[part] = grads[:2]
                 grad_k += grads[2]
     if training:

@@ -133,8 +133,12 @@ class SparseMLA(nn.Module):
             key_ranges=key_ranges,
             target_probe=target_probe,
         )
+        return self.merge_heads(out), lse
+
+    def merge_heads(self, out: Tensor) -> Tensor:
+        """Turn the attention's result `[T,H,kv_lora_rank]` into the output `[T,hidden_size]`."""
         values = einsum(out, self._up_projections()[1], "t h c, h d c -> t h d")
-        return self.o_proj(values.flatten(1)), lse
+        return self.o_proj(values.flatten(1))
 
     def forward(
         self,

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ._shared.dispatch import implementation, namespace_of, precise_dtype
+from ._shared.operators import define, with_shortcut
 
 _NAMESPACE = namespace_of(__name__)
 
 
-@torch.library.custom_op(f"{_NAMESPACE}::forward", mutates_args=())
-def forward(
+def _forward(
     q: Tensor,
     kv: Tensor,
     indices: Tensor,
@@ -30,8 +30,7 @@ def forward(
     return out, keys_lse.logaddexp(sink), keys_lse, max_logits
 
 
-@torch.library.custom_op(f"{_NAMESPACE}::backward", mutates_args=())
-def backward(
+def _backward(
     grad_out: Tensor,
     grad_lse: Tensor,
     q: Tensor,
@@ -50,8 +49,7 @@ def backward(
         )
 
 
-@torch.library.custom_op(f"{_NAMESPACE}::target", mutates_args=())
-def target(
+def _target(
     q: Tensor,
     kv: Tensor,
     indices: Tensor,
@@ -63,6 +61,9 @@ def target(
     """See `reference.target`."""
     with implementation(__package__, q, q.is_cuda and indices.numel() > 0) as impl:
         return impl.target(q, kv, indices, key_ranges, lse, scale, normalize)
+
+
+forward, backward, target = define(_NAMESPACE, _forward, _backward, _target)
 
 
 def _per_head(q: Tensor) -> Tensor:
@@ -100,7 +101,7 @@ def _differentiate(
     ctx: Any, grad_out: Tensor, grad_lse: Tensor, *unused: Tensor
 ) -> tuple[Tensor | None, ...]:
     *saved, lse, sink = ctx.saved_tensors
-    grad_q, grad_kv, delta, mass = backward(
+    grad_q, grad_kv, delta, mass = _call_backward(
         grad_out, grad_lse, *saved, lse, ctx.scale, ctx.with_mass
     )
     grad_sink = None
@@ -109,4 +110,6 @@ def _differentiate(
     return grad_q, grad_kv, None, None, grad_sink, mass if ctx.with_mass else None, None, None
 
 
-forward.register_autograd(_differentiate, setup_context=_save)
+call_forward = with_shortcut(forward, _forward, _save, _differentiate)
+call_target = with_shortcut(target, _target)
+_call_backward = with_shortcut(backward, _backward)

@@ -6,7 +6,8 @@ from torch import Tensor
 from . import library
 from ._shared import checks
 from ._shared.dispatch import precise_dtype
-from ._shared.offsets import prepare_indices, prepare_key_ranges
+from ._shared.offsets import prepare_key_ranges, prepare_slots, with_a_row
+from ._shared.sharding import SUMMED, is_dtensor, over_heads, whole
 
 MAX_DIM = 576  # q and two tiles of this width fill Hopper's shared memory
 
@@ -36,23 +37,17 @@ def _prepare(
     """Check the inputs. Return q, kv, int32 indices and key ranges, and a positive scale."""
     _check_latents(q, kv)
     q, kv = checks.to_working_dtype(q=q, kv=kv)
-    checks.check_shape("indices", indices, "T K", T=q.shape[0])
-    checks.check_same_device(q=q, indices=indices)
-    indices = prepare_indices("indices", indices)
+    indices = prepare_slots("indices", indices, q)
     key_ranges = prepare_key_ranges(q.shape[0], kv.shape[0], q.device, offsets, key_ranges)
     q, scale = checks.with_positive_scale(q, checks.resolve_scale("sm_scale", sm_scale, q.shape[2]))
-    if kv.shape[0] == 0:  # the kernels need a row to point at, though no range reaches it
-        kv = torch.nn.functional.pad(kv, (0, 0, 0, 1))
-    return (q, kv, indices, key_ranges), scale
+    return (q, with_a_row(kv), indices, key_ranges), scale
 
 
 def _per_head(name: str, x: Tensor, layout: str, q: Tensor) -> Tensor:
-    checks.check_shape(name, x, layout, T=q.shape[0], H=q.shape[1])
-    checks.check_dtype(name, x, checks.FLOAT_DTYPES)
-    checks.check_same_device(**{"q": q, name: x})
-    return x.to(precise_dtype(q.dtype))
+    return checks.to_precise_dtype(name, x, layout, q, T=q.shape[0], H=q.shape[1])
 
 
+@over_heads(1, q=1, sink=0)
 def attend_with_statistics(
     q: Tensor,
     kv: Tensor,
@@ -80,7 +75,7 @@ def attend_with_statistics(
         checks.check_same_device(q=q, target_probe=target_probe)
         if torch.is_grad_enabled() and not target_probe.requires_grad:
             raise ValueError("target_probe must require a gradient, got one that does not")
-    return library.forward(*inputs, sink, target_probe, dim_v, scale)
+    return library.call_forward(*inputs, sink, target_probe, dim_v, scale)
 
 
 def sparse_mla(
@@ -132,6 +127,21 @@ def sparse_mla(
     )[:2]
 
 
+@over_heads(SUMMED, q=1, lse=1)
+def _target(
+    q: Tensor,
+    kv: Tensor,
+    indices: Tensor,
+    lse: Tensor,
+    offsets: Tensor | None,
+    key_ranges: Tensor | None,
+    sm_scale: float | None,
+    normalize: bool,
+) -> Tensor:
+    inputs, scale = _prepare(q, kv, indices, offsets, key_ranges, sm_scale)
+    return library.call_target(*inputs, _per_head("lse", lse, "T H", inputs[0]), scale, normalize)
+
+
 @torch.no_grad()
 def attention_target(
     q: Tensor,
@@ -152,13 +162,17 @@ def attention_target(
         q, kv, indices, offsets, sm_scale, key_ranges: As for `sparse_mla`, with its errors.
         lse: `[T,H]` in natural log, from `sparse_mla` or from dense attention. A head whose lse
             is infinite adds nothing.
-        normalize: Divide each row by its sum. Turn it off to all-reduce over heads first.
+        normalize: Divide each row by its sum. Turn it off to all-reduce over heads first;
+            with DTensors that is done for you.
 
     Returns:
         fp32 `[T,K]` without gradient, zero in ignored slots. An empty row stays zero.
     """
-    inputs, scale = _prepare(q, kv, indices, offsets, key_ranges, sm_scale)
-    return library.target(*inputs, _per_head("lse", lse, "T H", inputs[0]), scale, bool(normalize))
+    if not (normalize and is_dtensor(q)):
+        return _target(q, kv, indices, lse, offsets, key_ranges, sm_scale, bool(normalize))
+    mass = _target(q, kv, indices, lse, offsets, key_ranges, sm_scale, False)
+    total = mass.sum(1, keepdim=True)
+    return mass / total.masked_fill(total == 0, 1)
 
 
 @torch.no_grad()
@@ -191,7 +205,9 @@ def dense_attention_target(
     if not isinstance(queries, slice):
         raise TypeError(f"queries must be a slice or None, got {type(queries).__name__}")
     _check_latents(q, kv)
-    ranges = prepare_key_ranges(q.shape[0], kv.shape[0], q.device, offsets, key_ranges)[queries]
+    ranges = prepare_key_ranges(
+        q.shape[0], kv.shape[0], q.device, whole(offsets), whole(key_ranges)
+    )[queries]
     indices = every_key(q, kv)[queries]
     if lse is None:
         dim_v = min(q.shape[2], 512)

@@ -14,7 +14,7 @@ from einops import einsum
 from torch import Tensor
 
 from ._shared.dispatch import precise_dtype
-from ._shared.offsets import key_rows
+from ._shared.offsets import key_rows, without_spare_slots
 
 _CHUNK_ELEMENTS = 2**24  # the most that a chunk's gathered rows and scores should hold
 
@@ -64,12 +64,10 @@ def _gathered(
     if not indices.numel():
         return
     tokens, heads, dim = q.shape
-    latents = F.pad(
-        kv.to(precise_dtype(q.dtype)), (0, 0, 0, 1)
-    )  # ignored slots read a row of zeros
+    latents = F.pad(kv.to(precise_dtype(q.dtype)), (0, 0, 0, 1))  # ignored slots read zeros
     size = max(1, _CHUNK_ELEMENTS // (indices.shape[1] * (dim + heads)))
     for chunk in (slice(first, first + size) for first in range(0, tokens, size)):
-        rows = key_rows(indices[chunk], key_ranges[chunk], len(kv))
+        rows = without_spare_slots(key_rows(indices[chunk], key_ranges[chunk], len(kv)), len(kv))
         keys = latents[rows]
         scores = scale * (q[chunk].to(keys.dtype) @ keys.mT)
         yield chunk, rows, keys, scores.masked_fill((rows == len(kv))[:, None], -math.inf)
@@ -141,5 +139,6 @@ def target(
     """Return `[T,K]`, as `masked_target` does."""
     mass = lse.new_zeros(indices.shape)
     for chunk, rows, _, scores in _gathered(q, kv, indices, key_ranges, scale):
-        mass[chunk] = _probabilities(scores, lse[chunk]).sum(1).masked_fill(rows == len(kv), 0)
+        own = _probabilities(scores, lse[chunk]).sum(1)
+        mass[chunk, : rows.shape[1]] = own.masked_fill(rows == len(kv), 0)
     return _normalized(mass) if normalize else mass

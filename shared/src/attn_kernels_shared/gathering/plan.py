@@ -12,10 +12,31 @@ from torch import Tensor
 
 from .. import tilelang_tools as tools
 from ..tilelang_tools import packed
-from .loads import TILE, Signature, index_at, kv_row
+from .loads import TILE, Buffer, Expr, Signature, index_at
 
 _WARPS = 4
 _SLOTS_AT_ONCE = 512
+
+
+@T.macro
+def find_tiles(
+    indices: Buffer, token: Expr, visible: Expr, first_run: Expr, warps: int
+) -> tuple[Expr, Expr]:
+    """The span of tiles with a valid index, in the runs of a row that one of `warps` scans."""
+    found = T.alloc_local((_SLOTS_AT_ONCE // 32,), "int32")
+    first_tile = T.alloc_var("int32", init=2**30)
+    end_tile = T.alloc_var("int32", init=0)
+    for turn in T.serial(T.ceildiv(indices.shape[1], warps * _SLOTS_AT_ONCE)):
+        first_slot = (first_run + turn * warps) * _SLOTS_AT_ONCE
+        for i in T.unroll(_SLOTS_AT_ONCE // 32):
+            found[i] = index_at(indices, token, first_slot + 32 * i + T.get_thread_binding() % 32)
+        for i in T.unroll(_SLOTS_AT_ONCE // 32):
+            if T.And(found[i] >= 0, found[i] < visible):
+                first_tile = T.min(first_tile, (first_slot + 32 * i) // TILE)
+                end_tile = (first_slot + 32 * i) // TILE + 1
+    first_tile = T.warp_reduce_min(first_tile)
+    end_tile = T.warp_reduce_max(end_tile)
+    return first_tile, end_tile
 
 
 def plan_kernel() -> Any:
@@ -33,22 +54,10 @@ def plan_kernel() -> Any:
                 program * _WARPS + T.get_thread_binding() // 32,
                 T.get_thread_binding() % 32,
             )
-            found = T.alloc_local((_SLOTS_AT_ONCE // 32,), "int32")
-            first_tile = T.alloc_var("int32", init=2**30)
-            end_tile = T.alloc_var("int32", init=0)
             if token < sig.tokens:
                 start = T.clamp(key_ranges[token, 0], 0, keys)
                 visible = T.clamp(key_ranges[token, 1], 0, keys) - start
-                for run in T.serial(T.ceildiv(sig.topk, _SLOTS_AT_ONCE)):
-                    for i in T.unroll(_SLOTS_AT_ONCE // 32):
-                        found[i] = index_at(indices, token, run * _SLOTS_AT_ONCE + 32 * i + lane)
-                    for i in T.unroll(_SLOTS_AT_ONCE // 32):
-                        if kv_row(found[i], start, visible) >= 0:
-                            tile = (run * _SLOTS_AT_ONCE + 32 * i) // TILE
-                            first_tile = T.min(first_tile, tile)
-                            end_tile = tile + 1
-                end_tile = T.warp_reduce_max(end_tile)
-                first_tile = T.warp_reduce_min(first_tile)
+                first_tile, end_tile = find_tiles(indices, token, visible, 0, 1)
                 if lane == 0:
                     plan[token, 0] = start
                     plan[token, 1] = visible

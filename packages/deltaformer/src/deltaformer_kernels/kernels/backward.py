@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
+from .._shared.addressing import addressable
 from .backward_keys import backward_keys
 from .backward_queries import backward_queries
 from .chain import Schedule
-from .memory import addressable
 
 
 def backward(

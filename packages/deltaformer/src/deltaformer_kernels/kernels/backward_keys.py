@@ -16,20 +16,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared.launching import Launcher
+from .._shared.addressing import describe
+from .._shared.launching import Launcher, architecture
+from .._shared.sizes import padded_dim
+from .._shared.softmax import LOG2_E
 from .chain import Schedule, publish, take_ticket, wait_for
-from .config import architecture, configs_for, padded_dim
-from .memory import (
-    describe,
-    load_beta,
-    load_rows,
-    locate,
-    locate_padding,
-    read_rows,
-    stat_index,
-    store_rows,
-)
-from .primitives import LOG2_E, gates, invert, solve
+from .config import configs_for
+from .memory import load_beta, load_rows, locate, locate_padding, read_rows, stat_index, store_rows
+from .primitives import gates, invert, solve
 
 
 @triton.jit

@@ -11,12 +11,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._shared.addressing import describe
 from .._shared.launching import Launcher
+from .._shared.sizes import padded_dim
+from .._shared.softmax import LOG2_E
 from .._shared.tiles import read_tile
 from .chain import Schedule
-from .config import configs_for, padded_dim
-from .memory import describe, load_rows, locate, stat_index, store_rows
-from .primitives import LOG2_E
+from .config import configs_for
+from .memory import load_rows, locate, stat_index, store_rows
 
 
 @Launcher

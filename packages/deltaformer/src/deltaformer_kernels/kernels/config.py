@@ -4,12 +4,13 @@ The kernels that solve keep to 64 rows a program where they can. Inverting a 128
 eight times as much, and two small programs on a multiprocessor hide each other's waits.
 """
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
-import triton
 from torch import Tensor
+
+from .._shared.launching import architecture
+from .._shared.sizes import padded_dim
 
 
 class Config(NamedTuple):
@@ -78,33 +79,15 @@ PORTABLE = {
     },
 }
 
-DECODE_PROGRAMS_PER_MULTIPROCESSOR = 2
 
-
-@cache
-def _architecture_of(device: object) -> int:
-    return int(triton.runtime.driver.active.get_current_target().arch)
-
-
-def architecture() -> int:
-    """The compute capability being compiled for, such as 90. It is 0 in the interpreter."""
-    if triton.knobs.runtime.interpret:
-        return 0
-    return _architecture_of(triton.runtime.driver.active.get_current_device())
+def decode_programs(dim: int) -> int:
+    """The decoding programs that a multiprocessor holds. More would only lengthen the merge."""
+    return 2 if padded_dim(dim) == 64 else 1
 
 
 def multiprocessors(x: Tensor) -> int:
     """How many multiprocessors x's GPU has. The interpreter pretends to a few."""
     return torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 8
-
-
-def padded_dim(dim: int) -> int:
-    """The channels of a tile: a power of two, and at least 64.
-
-    Triton 3.6 compiles the backward wrongly on Hopper for narrower tiles, whose rows are shorter
-    than the 128-byte swizzle.
-    """
-    return max(64, 1 << (dim - 1).bit_length())
 
 
 def chains_at_once(length: int, dim: int) -> int:

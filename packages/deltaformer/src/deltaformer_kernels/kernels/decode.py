@@ -11,9 +11,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .config import DECODE_PROGRAMS_PER_MULTIPROCESSOR, configs_for, multiprocessors, padded_dim
+from .._shared.launching import Launcher
+from .._shared.sizes import padded_dim
+from .._shared.softmax import LOG2_E, NO_SCORE, softmax_step
+from .config import configs_for, decode_programs, multiprocessors
 from .memory import Rows, load_beta, read_rows, store_rows
-from .primitives import LOG2_E, NO_SCORE, finish_softmax, gates, invert, softmax_step, solve
+from .primitives import finish_softmax, gates, invert, solve
 
 _SIZES = ["tokens", "capacity", "heads", "ratio", "splits"]
 
@@ -23,6 +26,7 @@ def _rows(token: tl.tensor, head: tl.tensor, heads: tl.tensor, valid: tl.tensor)
     return Rows(token * heads + head, tl.arange(0, valid.shape[0]) * heads, valid)
 
 
+@Launcher
 @triton.jit(do_not_specialize=_SIZES)
 def decode_split_kernel(
     q_ptr: tl.tensor,
@@ -43,8 +47,9 @@ def decode_split_kernel(
     BLOCK: tl.constexpr,
     LOOP_BLOCK: tl.constexpr,
 ) -> None:
-    batch, head = (tl.program_id(0) // heads).to(tl.int64), tl.program_id(0) % heads
-    split, length = tl.program_id(1), tl.minimum(tl.load(lengths_ptr + batch), capacity)
+    program = tl.program_id(0)
+    batch, split = (program // heads // splits).to(tl.int64), program // heads % splits
+    head, length = program % heads, tl.minimum(tl.load(lengths_ptr + batch), capacity)
     share = tl.cdiv(length, splits * LOOP_BLOCK) * LOOP_BLOCK
     valid = tl.arange(0, BLOCK) < tokens
     q = read_rows(q_ptr, _rows(batch * tokens, head, heads, valid), DIM, BLOCK_D)  # [BLOCK, D]
@@ -68,6 +73,7 @@ def decode_split_kernel(
     tl.store(part_sum_ptr + part.base + part.steps, row_sum, valid)
 
 
+@Launcher
 @triton.jit(do_not_specialize=_SIZES, debug=True)  # debug keeps the assertion
 def decode_finish_kernel(
     q_ptr: tl.tensor,
@@ -92,6 +98,7 @@ def decode_finish_kernel(
     BLOCK_D: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    UNROLL: tl.constexpr = max(1, 8192 // (BLOCK * BLOCK_D))
     batch, head = (tl.program_id(0) // heads).to(tl.int64), tl.program_id(0) % heads
     dtype: tl.constexpr = out_ptr.dtype.element_ty
     length = tl.load(lengths_ptr + batch)
@@ -107,7 +114,7 @@ def decode_finish_kernel(
     row_max = tl.full([BLOCK], NO_SCORE, tl.float32)
     row_sum = tl.zeros([BLOCK], tl.float32)
     a = tl.zeros([BLOCK, BLOCK_D], tl.float32)
-    for split in range(splits):
+    for split in tl.range(splits, loop_unroll_factor=UNROLL):  # so that their loads overlap
         part = _rows((batch * splits + split) * tokens, head, heads, valid)
         part_max = tl.load(part_max_ptr + part.base + part.steps, valid, NO_SCORE)
         part_sum = tl.load(part_sum_ptr + part.base + part.steps, valid, 0.0)
@@ -155,7 +162,7 @@ def decode(
             slabs.append(decode(q_s, k_s, v_s, beta_s, kept, k_cache, u_cache, lengths, scale))
         return torch.cat(slabs, dim=1)
 
-    splits = DECODE_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(q) // (batch * heads)
+    splits = decode_programs(dim) * multiprocessors(q) // (batch * heads)
     splits = max(1, min(splits, capacity // (4 * config.loop_block)))
     part_a = q.new_empty(batch, splits, tokens, heads, dim, dtype=torch.float32)
     out = q.new_empty(q.shape)
@@ -177,10 +184,15 @@ def decode(
         "BLOCK_D": padded_dim(dim),
         "BLOCK": config.block if tokens <= config.block else slab,
     }
-    decode_split_kernel[(batch * heads, splits)](
-        **common, LOOP_BLOCK=config.loop_block, num_warps=config.warps, num_stages=config.stages
+    decode_split_kernel(
+        batch * splits * heads,
+        **common,
+        LOOP_BLOCK=config.loop_block,
+        num_warps=config.warps,
+        num_stages=config.stages,
     )
-    decode_finish_kernel[(batch * heads,)](
+    decode_finish_kernel(
+        batch * heads,
         **common,
         k_ptr=k.contiguous(),
         v_ptr=v.contiguous(),

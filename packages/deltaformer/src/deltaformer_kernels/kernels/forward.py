@@ -12,20 +12,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared.launching import Launcher
+from .._shared.addressing import addressable, describe
+from .._shared.launching import Launcher, architecture
+from .._shared.sizes import padded_dim
+from .._shared.softmax import LOG2_E, NO_SCORE, softmax_step
 from .chain import Schedule, publish, take_ticket, wait_for
-from .config import architecture, configs_for, padded_dim
-from .memory import (
-    addressable,
-    describe,
-    load_beta,
-    load_rows,
-    locate,
-    locate_padding,
-    stat_index,
-    store_rows,
-)
-from .primitives import LOG2_E, NO_SCORE, finish_softmax, gates, invert, softmax_step, solve
+from .config import configs_for
+from .memory import load_beta, load_rows, locate, locate_padding, stat_index, store_rows
+from .primitives import finish_softmax, gates, invert, solve
 
 
 @Launcher

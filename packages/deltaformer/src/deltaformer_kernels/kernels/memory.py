@@ -1,44 +1,16 @@
 """How tiles of `[B,T,H,D]` tensors are read and written.
 
-Inputs come through tensor descriptors, which take any view, fill the channels past D with zeros
-and use Hopper's copy engine. A descriptor knows nothing of sequences, so a tile that crosses an
+Inputs come through tensor descriptors, which know nothing of sequences. A tile that crosses an
 end brings in foreign rows, NaN perhaps: mask them with `tl.where`, never by multiplying.
 Results are contiguous and go through masked pointers.
 """
 
-import math
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .._shared.tiles import Tile
-from .config import padded_dim
-
-
-class _Descriptor(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """Skip Triton's checks, which cost more than the launch. `addressable` covers them."""
-
-
-def addressable(x: Tensor) -> Tensor:
-    """Return `x`, or a copy if its rows are not the 16-byte aligned runs a descriptor needs."""
-    *outer, inner = x.stride()
-    aligned = math.gcd(x.data_ptr(), math.gcd(*outer) * x.element_size()) % 16 == 0
-    if aligned and inner == 1 and 0 not in outer:
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
-
-
-def describe(x: Tensor, rows: int) -> TensorDescriptor:
-    """Describe an addressable `x` to be read `rows` tokens of one head at a time."""
-    # Heads go before tokens: Triton keeps a tile in shared memory only if its unit axes lead.
-    (batch, tokens, heads, dim), (batch_stride, token_stride, head_stride, _) = x.shape, x.stride()
-    shape, strides = [batch, heads, tokens, dim], [batch_stride, head_stride, token_stride, 1]
-    return _Descriptor(x, shape, strides, [1, 1, rows, padded_dim(dim)])
 
 
 @triton.jit

@@ -3,30 +3,10 @@
 Scores, `row_max`, `lse` and `gate_logit` are in base 2: `log2_scale` is scale·log₂e.
 """
 
-import math
-
 import triton
 import triton.language as tl
 
-LOG2_E = math.log2(math.e)
-
-# Stands for the maximum of no scores. It is finite so that subtracting it from itself is no NaN.
-NO_SCORE = tl.constexpr(-3e38)
-
-
-@triton.jit
-def softmax_step(
-    products: tl.tensor, log2_scale: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Fold a tile of q·k into an online softmax. `log2_scale` must not be negative.
-
-    Returns the tile's unnormalised probabilities, the factor by which everything accumulated so
-    far decays, and the new `row_max` and `row_sum`.
-    """
-    new_max = tl.maximum(row_max, tl.max(products, 1) * log2_scale)
-    p = tl.exp2(products * log2_scale - new_max[:, None])
-    decay = tl.exp2(row_max - new_max)
-    return p, decay, new_max, row_sum * decay + tl.sum(p, 1)
+from .._shared.softmax import softmax_step
 
 
 @triton.jit

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from .._shared.sizes import power_of_two
+
 SCRATCH_BYTES = 896 * 2**20  # for one slab of scores
 
 
@@ -11,10 +13,6 @@ class ScoreConfig(NamedTuple):
     keys_per_program: int
     warps: int
     stages: int
-
-
-def power_of_two(size: int, least: int) -> int:
-    return max(least, 1 << (size - 1).bit_length())
 
 
 def tile_channels(dim: int, element_size: int) -> int:

@@ -13,6 +13,7 @@ have work during the softmax. Each half of a stage is therefore freed and refill
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
@@ -164,6 +165,11 @@ def load_tile(shared: Shared, kv: Buffer, rows: Buffer, tile: Expr, dim: int) ->
     T.cp_async_barrier_noinc(shared.right_ready[stage])
 
 
+def _dealt(items: Expr, program: Expr, programs: Expr, turn: Expr) -> Expr:
+    """Items are dealt out from the last, back and forth, so that causal rows even out."""
+    return items - 1 - turn * programs - T.Select((turn & 1) == 0, program, programs - 1 - program)
+
+
 def forward_hopper_kernel(dtype: str, dim: int) -> Any:
     sig = Signature(dtype, dim, _VALUES)
 
@@ -204,7 +210,9 @@ def forward_hopper_kernel(dtype: str, dim: int) -> Any:
                 right_turn=T.alloc_barrier(GROUP),
             )
             items = sig.tokens * T.ceildiv(sig.heads, HEADS)
-            turns = T.alloc_var("int32", init=T.ceildiv(items - program, programs))
+            item_at = partial(_dealt, items, program, programs)
+            turns = T.alloc_var("int32", init=T.truncdiv(items, programs))
+            turns += T.Select(item_at(turns) >= 0, 1, 0)
             tile = T.alloc_var("int32", init=0)
 
             if T.get_thread_binding() < GROUP:
@@ -221,7 +229,7 @@ def forward_hopper_kernel(dtype: str, dim: int) -> Any:
                 )
                 head_sink = T.alloc_fragment((HEADS,), "float32")
                 for turn in T.serial(turns):
-                    token, first_head = split_item(program + turn * programs, sig.heads, HEADS)
+                    token, first_head = split_item(item_at(turn), sig.heads, HEADS)
                     tiles = plan[token, 3] - plan[token, 2]
                     for h in T.Parallel(HEADS):
                         head_sink[h] = sink[T.min(first_head + h, sig.heads - 1)]
@@ -268,7 +276,7 @@ def forward_hopper_kernel(dtype: str, dim: int) -> Any:
                 T.set_max_nreg(184, 1)
                 total = T.alloc_fragment((HEADS, _HALF), "float32")
                 for turn in T.serial(turns):
-                    token, first_head = split_item(program + turn * programs, sig.heads, HEADS)
+                    token, first_head = split_item(item_at(turn), sig.heads, HEADS)
                     tiles = plan[token, 3] - plan[token, 2]
                     T.clear(total)
                     for _ in T.serial(tiles):
@@ -288,7 +296,7 @@ def forward_hopper_kernel(dtype: str, dim: int) -> Any:
                 T.set_max_nreg(80, 0)
                 ahead, rows = T.alloc_local((4,), "int32"), T.alloc_local((4,), "int32")
                 for turn in T.serial(turns):
-                    token, first_head = split_item(program + turn * programs, sig.heads, HEADS)
+                    token, first_head = split_item(item_at(turn), sig.heads, HEADS)
                     start, visible, first_tile = plan[token, 0], plan[token, 1], plan[token, 2]
                     tiles = plan[token, 3] - first_tile
                     if thread_in_group() == 0:

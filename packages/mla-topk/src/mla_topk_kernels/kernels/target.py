@@ -27,7 +27,7 @@ from .._shared.gathering.loads import (
     resolve_rows,
     swizzle,
 )
-from .._shared.gathering.plan import make_plan
+from .._shared.gathering.plan import find_tiles
 from .._shared.tilelang_tools import dtype_name, packed, rows_packed
 from . import config
 from .primitives import LOG2_E, log2_lse
@@ -47,7 +47,7 @@ def target_kernel(dtype: str, dim: int, heads: int, chunks: int, stages: int, wg
         q: sig.q,
         kv: sig.kv,
         indices: sig.indices,
-        plan: sig.plan,
+        key_ranges: T.Tensor((sig.tokens, 2), "int32"),
         lse: sig.per_head,
         target: T.Tensor((sig.tokens, sig.topk), "float32"),
         scale: T.float32,
@@ -56,6 +56,7 @@ def target_kernel(dtype: str, dim: int, heads: int, chunks: int, stages: int, wg
         with T.Kernel(sig.tokens, threads=GROUP, prelude=PRELUDE) as program:
             queries = T.alloc_shared((heads, padded(dim)), dtype)
             ring = T.alloc_shared((stages, TILE, width), dtype)
+            spans = T.alloc_shared((GROUP // 32, 2), "int32")
             swizzle(queries, ring)
             scores = T.alloc_fragment((TILE, heads), "float32")
             head_lse = T.alloc_fragment((heads,), "float32")
@@ -67,11 +68,25 @@ def target_kernel(dtype: str, dim: int, heads: int, chunks: int, stages: int, wg
             total = T.alloc_var("float32", init=0.0)
 
             token = sig.tokens - 1 - program  # the longest rows start first
-            start, visible = plan[token, 0], plan[token, 1]
-            first_tile, end_tile = plan[token, 2], plan[token, 3]
+            load_heads(queries, q, token, 0)
+            start = T.alloc_var("int32", init=T.clamp(key_ranges[token, 0], 0, sig.keys))
+            visible = T.alloc_var("int32", init=T.clamp(key_ranges[token, 1], 0, sig.keys) - start)
+            # Planning here, while q loads, saves a pass over all the indices.
+            warp = T.get_thread_binding() // 32
+            span = find_tiles(indices, token, visible, warp, GROUP // 32)
+            spans[warp, 0] = span[0]
+            spans[warp, 1] = span[1]
+            T.sync_threads()
+            first_tile = T.alloc_var("int32", init=span[0])
+            end_tile = T.alloc_var("int32", init=span[1])
+            for other in T.unroll(GROUP // 32):
+                first_tile = T.min(first_tile, spans[other, 0])
+                end_tile = T.max(end_tile, spans[other, 1])
+            first_tile = T.min(first_tile, end_tile)
 
             for block in T.serial(T.ceildiv(sig.heads, heads)):
-                load_heads(queries, q, token, block * heads)
+                if block > 0:
+                    load_heads(queries, q, token, block * heads)
                 read_indices(rows, indices, token, first_tile)
                 read_indices(ahead, indices, token, first_tile + 1)
                 for h in T.Parallel(heads):
@@ -167,6 +182,6 @@ def target(
     kernel = tools.build(
         target_kernel, gpu, dtype_name(q), dim, *sizes, gpu.wgmma, own_barriers=True
     )
-    result, plan = lse.new_empty(indices.shape), make_plan(indices, key_ranges, len(kv), gpu)
-    kernel(packed(q), packed(kv), indices, plan, packed(lse), result, scale, int(normalize))
+    result, ranges = lse.new_empty(indices.shape), packed(key_ranges)
+    kernel(packed(q), packed(kv), indices, ranges, packed(lse), result, scale, int(normalize))
     return result

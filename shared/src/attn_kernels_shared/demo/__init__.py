@@ -1,0 +1,1 @@
+"""A small language model, its training loop and its command line, for any kind of attention."""

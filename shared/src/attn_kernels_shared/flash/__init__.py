@@ -1,0 +1,57 @@
+"""FlashAttention's two inner loops, for kernels that decide which tiles meet.
+
+A kernel owns a block of rows, says in a `Walk` which tiles of the other side they see, and calls
+`attend` or `differentiate`. It is written once and compiled in two dialects:
+
+    Gluon    on Hopper. Triton's own schedule for these loops is a fifth slower forward and a
+             third slower backward, and it cannot add grad_q straight from the registers.
+    Triton   on other GPUs, in the interpreter, and for tiles that Hopper's products don't take.
+
+Gluon gives every tensor a layout, so such a kernel makes its tensors with `rows`, `zeros`,
+`fetch` and `load`, and never with `tl.arange`. Elementwise `tl` functions work in both dialects.
+"""
+
+from .backward import differentiate
+from .config import (
+    LARGEST_TILE,
+    Tiling,
+    backward_tiling,
+    forward_tiling,
+    largest_tile,
+    streaming_rows,
+)
+from .forward import attend
+from .launch import Kernel, describe, describe_statistics
+from .queries import locate_queries, store_statistics
+from .registers import fetch, finite, load, rows, store, zeros
+from .sums import add_to_sums, padded_tokens, read_row, read_sums
+from .walk import Walk, listed, span
+
+__all__ = [
+    "LARGEST_TILE",
+    "Kernel",
+    "Tiling",
+    "Walk",
+    "add_to_sums",
+    "attend",
+    "backward_tiling",
+    "describe",
+    "describe_statistics",
+    "differentiate",
+    "fetch",
+    "finite",
+    "forward_tiling",
+    "largest_tile",
+    "listed",
+    "load",
+    "locate_queries",
+    "padded_tokens",
+    "read_row",
+    "read_sums",
+    "rows",
+    "span",
+    "store",
+    "store_statistics",
+    "streaming_rows",
+    "zeros",
+]

@@ -1,0 +1,76 @@
+"""Tile sizes and launch options, by architecture, head size and block size."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cache
+
+from ..launching import architecture
+from ..sizes import padded_dim
+
+LARGEST_TILE = 128
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How one kernel is compiled."""
+
+    rows: int  # that a program owns: queries forward, keys backward
+    step: int  # the tokens of the other side that one step of its loop reads
+    warps: int
+    stages: int
+    max_registers: int | None = None  # a cap that lets one more program share a multiprocessor
+    gluon: bool = False
+    dim: int = 0  # the head size
+    width: int = 0  # and the channels of a tile
+    block_size: int = 0  # the tokens in each block of a listed walk
+    alignment: int = 1  # a walk's tiles start at multiples of this
+
+
+# (tile width, largest tile): (forward, backward). Forward, several programs share a multiprocessor,
+# so that one's exponentials run under another's products. That beats overlapping them within one.
+HOPPER = {
+    (64, 128): (Tiling(128, 128, 8, 2, 128, True), Tiling(128, 128, 8, 2, None, True)),
+    (64, 64): (Tiling(64, 64, 4, 2, 128, True), Tiling(64, 64, 4, 2, 168, True)),
+    (128, 128): (Tiling(128, 64, 8, 2, 128, True), Tiling(128, 64, 8, 2, None, True)),
+    (128, 64): (Tiling(64, 64, 4, 2, None, True), Tiling(64, 64, 4, 2, None, True)),
+    (256, 128): (Tiling(128, 64, 8, 2, None, True), Tiling(64, 32, 8, 2)),
+    (256, 64): (Tiling(64, 32, 4, 2, None, True), Tiling(64, 32, 8, 2)),
+}
+
+# By tile width, for everything else. These are chosen to fit, and are not tuned.
+PORTABLE = {
+    64: (Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2)),
+    128: (Tiling(64, 32, 4, 2), Tiling(32, 32, 4, 2)),
+    256: (Tiling(32, 32, 4, 2), Tiling(32, 16, 8, 2)),
+}
+
+
+def largest_tile(block_size: int | None) -> int:
+    """Tiles must divide a kernel's blocks, whose size is a multiple of 16, if it has any."""
+    return math.gcd(block_size or 0, LARGEST_TILE)
+
+
+def streaming_rows(dim: int) -> int:
+    """The tokens that the memory-bound kernels before and after the loops handle at once."""
+    return 4096 // padded_dim(dim)
+
+
+@cache
+def _tilings(arch: int, dim: int, block_size: int | None) -> list[Tiling]:
+    width, tile = padded_dim(dim), largest_tile(block_size)
+    tilings = []
+    for tiling in HOPPER[width, tile] if arch == 90 and tile >= 64 else PORTABLE[width]:
+        rows, step = min(tiling.rows, tile), min(tiling.step, tile)
+        sizes = replace(tiling, dim=dim, width=width, block_size=block_size or rows)
+        tilings.append(replace(sizes, rows=rows, step=step))
+    return [tilings[0], replace(tilings[1], alignment=16)]  # sums are kept in groups of 16 rows
+
+
+def forward_tiling(dim: int, block_size: int | None = None) -> Tiling:
+    """The current GPU's tiling for `attend`."""
+    return _tilings(architecture(), dim, block_size)[0]
+
+
+def backward_tiling(dim: int, block_size: int | None = None) -> Tiling:
+    """The current GPU's tiling for `differentiate`."""
+    return _tilings(architecture(), dim, block_size)[1]

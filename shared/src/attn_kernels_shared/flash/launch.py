@@ -1,0 +1,62 @@
+"""The host's side: compiling one source in two dialects, and their descriptors."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import triton
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from ..addressing import Descriptor, tile_geometry
+from ..launching import Launcher
+from .config import Tiling
+
+_TILE_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
+_STATISTICS_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=1)
+
+
+class _GluonDescriptor(TensorDescriptor):
+    def __post_init__(self) -> None:
+        """Skip Triton's checks, as `Descriptor` does."""
+
+
+class Kernel:
+    """Decorates a kernel with a `TILING` parameter, in the place of `triton.jit`.
+
+    Parameters annotated `tl.int32` are sizes: a new value never recompiles.
+    """
+
+    def __init__(self, source: Callable[..., None]) -> None:
+        parameters = inspect.signature(source).parameters.values()
+        sizes = [p.name for p in parameters if p.annotation is triton.language.int32]
+        self._triton = Launcher(triton.jit(source, do_not_specialize=sizes))
+        self._gluon = Launcher(gluon.jit(source, do_not_specialize=sizes))
+
+    def __call__(self, programs: int, tiling: Tiling, **arguments: Any) -> None:
+        (self._gluon if tiling.gluon else self._triton)(
+            programs,
+            **arguments,
+            TILING=tiling,
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
+            maxnreg=tiling.max_registers,
+        )
+
+
+def describe(x: Tensor, tiling: Tiling) -> Any:
+    """Describe an addressable `[B,T,H,D]` for the loop to stream."""
+    geometry = tile_geometry(x, tiling.step)
+    if tiling.gluon:
+        return _GluonDescriptor(x, *geometry, _TILE_LAYOUT)
+    return Descriptor(x, *geometry)
+
+
+def describe_statistics(statistics: Tensor, tiling: Tiling) -> Any:
+    """Describe the statistics that `store_statistics` wrote."""
+    geometry = [statistics.numel()], [1], [tiling.step]
+    if tiling.gluon:
+        return _GluonDescriptor(statistics, *geometry, _STATISTICS_LAYOUT)
+    return Descriptor(statistics, *geometry)

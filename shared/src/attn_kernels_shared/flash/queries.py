@@ -1,0 +1,71 @@
+"""The queries' side of the backward, and the statistics `[B,H,2,padded_tokens]` that it reads.
+
+A head's statistics are each query's lse in base 2, then its delta: grad_out·out, less the gradient
+of lse. They need only be set for the queries that some key's walk counts.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..softmax import LN_2
+
+
+class Queries(NamedTuple):
+    """One head's queries and what goes with them. q and grad_out must be finite where masked."""
+
+    q_desc: tl.tensor_descriptor
+    grad_out_desc: tl.tensor_descriptor
+    statistics_desc: tl.tensor_descriptor
+    batch: tl.tensor
+    grad_out_batch: tl.tensor
+    head: tl.tensor
+    lse_at: tl.tensor  # where the head's lse starts in the statistics
+    delta_at: tl.tensor
+    sums_ptr: tl.tensor  # the head's grad_q
+
+
+@triton.jit
+def locate_queries(
+    descs: tl.tuple,
+    sums_ptr: tl.tensor,
+    batch: tl.tensor,
+    grad_out_batch: tl.tensor,
+    head: tl.tensor,
+    padded: tl.tensor,
+    TILING: tl.constexpr,
+) -> Queries:
+    """`descs` describe q, grad_out and the statistics. `sums_ptr` points at the batch's first head.
+
+    grad_out and the statistics may hold several batches for each of q's, one for each softmax.
+    """
+    q_desc, grad_out_desc, statistics_desc = descs
+    lse_at = (grad_out_batch * q_desc.shape[1] + head) * 2 * padded
+    sums_ptr += head.to(tl.int64) * padded * TILING.width
+    return Queries(
+        q_desc,
+        grad_out_desc,
+        statistics_desc,
+        batch,
+        grad_out_batch,
+        head,
+        lse_at,
+        lse_at + padded,
+        sums_ptr,
+    )
+
+
+@triton.jit
+def store_statistics(
+    ptr: tl.tensor,
+    head: tl.tensor,
+    token: tl.tensor,
+    padded: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+) -> None:
+    """Store a tile's statistics, from lse in natural log. `head` counts through all batches."""
+    ptr += head.to(tl.int64) * 2 * padded
+    tl.store(ptr + token, lse * (1 / LN_2))
+    tl.store(ptr + padded + token, delta)

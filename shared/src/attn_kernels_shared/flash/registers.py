@@ -1,0 +1,104 @@
+"""A program's own rows, as `[rows]` vectors and `[rows,width]` tiles, in either dialect.
+
+In Gluon they all have the layout of a product's accumulator, so they combine elementwise.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..addressing import load_rows, store_rows
+
+
+@gluon.constexpr_function
+def product_layout(columns: int, warps: int, groups: int = 1) -> Any:
+    """The accumulator of a Hopper product whose columns are shared out among warp `groups`."""
+    return gl.NVMMADistributedLayout([3, 0], [warps // groups, groups], [16, columns // groups, 16])
+
+
+@gluon.constexpr_function
+def _memory_layout(width: int, warps: int) -> Any:
+    """The accumulator's rows, but eight neighbouring channels to a lane: 16-byte accesses."""
+    far_channels = [[0, 1 << bit] for bit in range(5, width.bit_length() - 1)]
+    return gl.DistributedLinearLayout(
+        reg_bases=[[0, 1], [0, 2], [0, 4], *far_channels, [8, 0]],
+        lane_bases=[[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[16 << bit, 0] for bit in range(warps.bit_length() - 1)],
+        block_bases=[],
+        shape=[16 * warps, width],
+    )
+
+
+@gluon.jit
+def _addresses(
+    pointers: tl.tensor, valid: tl.tensor, TILING: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    layout: tl.constexpr = _memory_layout(TILING.width, TILING.warps)
+    pointers = gl.multiple_of(gl.convert_layout(pointers, gl.SliceLayout(1, layout)), 16)
+    valid = gl.convert_layout(valid, gl.SliceLayout(1, layout))
+    channels = gl.arange(0, TILING.width, gl.SliceLayout(0, layout))[None, :]
+    return pointers[:, None] + channels, valid[:, None] & (channels < TILING.dim)
+
+
+@triton.jit
+def rows(TILING: tl.constexpr) -> tl.tensor:
+    """Number the program's rows from 0.
+
+    In Gluon each call's result is new to the compiler. So what a kernel derives from it again
+    after a loop is recomputed there, and takes no registers during the loop.
+    """
+    if TILING.gluon:
+        layout: tl.constexpr = product_layout(TILING.width, TILING.warps)
+        numbers = gl.arange(0, TILING.rows, gl.SliceLayout(1, layout))
+        return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [numbers], tl.int32, False, 1)
+    else:
+        return tl.arange(0, TILING.rows)
+
+
+@triton.jit
+def zeros(TILING: tl.constexpr) -> tl.tensor:
+    """An fp32 accumulator."""
+    if TILING.gluon:
+        layout: tl.constexpr = product_layout(TILING.width, TILING.warps)
+        return gl.full([TILING.rows, TILING.width], 0, tl.float32, layout)
+    else:
+        return tl.full([TILING.rows, TILING.width], 0, tl.float32)
+
+
+@triton.jit
+def fetch(pointers: tl.tensor, valid: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """Start to `load` an operand of a loop, which awaits it after starting its own copies."""
+    if TILING.gluon:
+        pointers, mask = _addresses(pointers, valid, TILING)
+        return gl.load(pointers, mask, 0.0)
+    else:
+        return load_rows(pointers, valid, TILING.dim)
+
+
+@triton.jit
+def load(pointers: tl.tensor, valid: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """Load the rows that `pointers` name, with zeros for those not valid."""
+    tile = fetch(pointers, valid, TILING)
+    if TILING.gluon:
+        tile = gl.convert_layout(tile, product_layout(TILING.width, TILING.warps))
+    return tile
+
+
+@triton.jit
+def finite(x: tl.tensor) -> tl.tensor:
+    """Put zeros in the place of what is not finite."""
+    return tl.where(tl.abs(x.to(tl.float32)) < float("inf"), x, 0.0).to(x.dtype)
+
+
+@triton.jit
+def store(pointers: tl.tensor, valid: tl.tensor, values: tl.tensor, TILING: tl.constexpr) -> None:
+    """Round and store the valid rows."""
+    if TILING.gluon:
+        values = values.to(pointers.dtype.element_ty)
+        pointers, mask = _addresses(pointers, valid, TILING)
+        gl.store(pointers, gl.convert_layout(values, pointers.type.layout), mask)
+    else:
+        store_rows(pointers, valid, values, TILING.dim)

@@ -1,0 +1,63 @@
+"""fp32 sums that many programs add to: `[padded_tokens,width]` for each head.
+
+Each 16×8 patch is stored in the order in which a warp's accumulator holds it. A warp then adds
+512 consecutive bytes an instruction, the form that L2 takes fastest, and needs no shuffle first.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..sizes import ceil_div
+from .config import LARGEST_TILE
+
+
+def padded_tokens(tokens: int) -> int:
+    """The rows of one head's sums or statistics. Any tile that starts within `tokens` fits."""
+    return (ceil_div(tokens, LARGEST_TILE) + 1) * LARGEST_TILE
+
+
+@gluon.constexpr_function
+def _patch_layout(down: int, across: int, warps: int) -> Any:
+    """Where an accumulator's values are, once ordered by patch. Warps go down, then across."""
+    bits = [[1 << bit] for bit in range((down * across * 128).bit_length() - 1)]
+    own, row = 6 + (across * down // warps).bit_length(), 6 + across.bit_length()
+    return gl.DistributedLinearLayout(
+        reg_bases=bits[:2] + bits[7:own],
+        lane_bases=bits[2:7],
+        warp_bases=bits[row:] + bits[own:row],
+        block_bases=[],
+        shape=[down * across * 128],
+    )
+
+
+@triton.jit
+def add_to_sums(ptr: tl.tensor, tile: tl.tensor, TILING: tl.constexpr) -> None:
+    """Add a tile at `ptr`, which must point at a row whose number is a multiple of 16."""
+    down: tl.constexpr = tile.shape[0] // 16
+    across: tl.constexpr = tile.shape[1] // 8
+    patches = tile.reshape(down, 2, 8, across, 4, 2).permute(0, 3, 2, 4, 1, 5)
+    if TILING.gluon:
+        layout: tl.constexpr = _patch_layout(down, across, TILING.warps)
+        flat = gl.convert_layout(patches.reshape(tile.numel), layout, assert_trivial=True)
+        gl.atomic_add(ptr + gl.arange(0, tile.numel, layout), flat, sem="relaxed")
+    else:
+        tl.atomic_add(ptr + tl.arange(0, tile.numel), patches.reshape(tile.numel), sem="relaxed")
+
+
+@triton.jit
+def read_sums(ptr: tl.tensor, ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Read `[ROWS,WIDTH]` back in the ordinary order. For plain Triton kernels."""
+    patches = tl.load(ptr + tl.arange(0, ROWS * WIDTH)).reshape(ROWS // 16, WIDTH // 8, 8, 4, 2, 2)
+    return patches.permute(0, 4, 2, 1, 3, 5).reshape(ROWS, WIDTH)
+
+
+@triton.jit
+def read_row(ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Read one row of the head whose sums start at `ptr`."""
+    channel = tl.arange(0, WIDTH)
+    ptr += row // 16 * 16 * WIDTH + row % 8 * 16 + row % 16 // 8 * 2
+    return tl.load(ptr + channel // 8 * 128 + channel % 8 // 2 * 4 + channel % 2)

@@ -1,0 +1,51 @@
+"""Defining a package's `torch.library` operators."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .dispatch import is_plain_eager
+
+
+def define(namespace: str, *bodies: Callable[..., Any]) -> list[Any]:
+    """Make an operator of each function, which mutates nothing. `_forward` becomes `forward`."""
+    names = [f"{namespace}::{body.__name__.lstrip('_')}" for body in bodies]
+    return [
+        torch.library.custom_op(n, f, mutates_args=()) for n, f in zip(names, bodies, strict=True)
+    ]
+
+
+def with_shortcut(
+    operator: Any,
+    body: Callable[..., Any],
+    save: Callable[..., None] | None = None,
+    differentiate: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
+    """Register an operator's gradient, if it has one, and return a faster way to call it.
+
+    The result calls the operator's `body` itself where nothing traces or intercepts operators.
+    """
+    recorded = operator  # without a gradient, a backward through it raises
+    if save is not None and differentiate is not None:
+        operator.register_autograd(differentiate, setup_context=save)
+
+        def forward(ctx: Any, *inputs: Any) -> Any:
+            output = body(*inputs)
+            save(ctx, inputs, output)
+            return output
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
+        function: Any = type(body.__name__, (torch.autograd.Function,), methods)
+        recorded = function.apply
+
+    def call(*inputs: Any) -> Any:
+        tensors = [x for x in inputs if isinstance(x, Tensor)]
+        if not is_plain_eager(*tensors):
+            return operator(*inputs)
+        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+            return recorded(*inputs)
+        return body(*inputs)
+
+    return call
