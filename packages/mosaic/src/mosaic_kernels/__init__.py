@@ -1,0 +1,14 @@
+"""Mosaic's block-sparse attention for PyTorch, with Triton kernels tuned for Hopper."""
+
+from .layers import MosaicAttention, MosaicConfig
+from .ops import attn_topk, mosaic_attn_func, mosaic_sparse_attn
+
+__version__ = "0.2.0"
+
+__all__ = [
+    "MosaicAttention",
+    "MosaicConfig",
+    "attn_topk",
+    "mosaic_attn_func",
+    "mosaic_sparse_attn",
+]

@@ -1,0 +1,10 @@
+"""Triton kernels and their launchers. `topk`, `forward` and `backward` mirror `reference`.
+
+The attention kernels say which tiles meet. Their inner loops and tile sizes are in `_shared.flash`.
+"""
+
+from .branch import backward, forward
+from .mixture import mixed_backward, mixed_forward
+from .select import topk
+
+__all__ = ["backward", "forward", "mixed_backward", "mixed_forward", "topk"]

@@ -1,0 +1,133 @@
+"""The backward of the local branch, the selected branch, or both.
+
+One program owns a tile of keys, one query head, and one part of the list of those who chose the
+tile. A whole head is finished before the next starts, so that its queries and their fp32 sums stay
+in L2; with a group's heads together they would not. All three gradients go to one tensor of sums.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from .._shared import flash
+from .._shared.addressing import View, view
+from .._shared.checks import alert_not_deterministic
+from .._shared.sizes import ceil_div
+from .._shared.softmax import LOG2_E
+from .invert import invert
+from .tiles import fetch_tile, window_walk
+
+
+@flash.Kernel
+def backward_kernel(
+    k: View,
+    v: View,
+    q_desc: tl.tensor_descriptor,
+    grad_out_desc: tl.tensor_descriptor,
+    statistics_desc: tl.tensor_descriptor,
+    choosers_ptr: tl.tensor,
+    parts_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    batches: tl.int32,
+    tokens: tl.int32,
+    padded: tl.int32,
+    heads: tl.int32,
+    kv_heads: tl.int32,
+    window: tl.int32,
+    choices: tl.int32,
+    parts: tl.int32,
+    log2_scale: tl.tensor,
+    LOCAL: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:
+    tiles: tl.constexpr = TILING.block_size // TILING.rows  # in a block
+    program = tl.program_id(0)
+    part, head = program // tiles % parts, program // tiles // parts % heads
+    batch, kv_head = program // tiles // parts // heads, head // (heads // kv_heads)
+    group = batch.to(tl.int64) * kv_heads + kv_head
+    block = part
+    if parts_ptr is not None:
+        entry = parts_ptr + (group * parts + part) * 3
+        block, start, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    first = block * TILING.block_size + program % tiles * TILING.rows
+    if (block < 0) | (first >= tokens):
+        return
+
+    head_size = padded.to(tl.int64) * TILING.width
+    sums_ptr += batch * (heads + 2 * kv_heads) * head_size
+    descs = q_desc, grad_out_desc, statistics_desc
+    grad_k, grad_v = flash.zeros(TILING), flash.zeros(TILING)
+
+    # grad_out and the statistics hold the local branch's batch, then the selected one's.
+    if LOCAL:  # noqa: SIM102 (the outer condition is decided when compiling)
+        if part >= parts - tl.cdiv(tokens, TILING.block_size):  # a block's first part
+            keys = fetch_tile(k, batch, kv_head, first, tokens, TILING)
+            values = fetch_tile(v, batch, kv_head, first, tokens, TILING)
+            queries = flash.locate_queries(descs, sums_ptr, batch, batch, head, padded, TILING)
+            walk = window_walk(first, window, tokens, TILING)
+            grad_k, grad_v = flash.differentiate(
+                keys, values, grad_k, grad_v, queries, walk, log2_scale, TILING
+            )
+    if parts_ptr is not None:
+        keys = fetch_tile(k, batch, kv_head, first, tokens, TILING)
+        values = fetch_tile(v, batch, kv_head, first, tokens, TILING)
+        last = LOCAL * batches + batch
+        queries = flash.locate_queries(descs, sums_ptr, batch, last, head, padded, TILING)
+        choosers = flash.listed(
+            choosers_ptr + group * choices + start,
+            end - start,
+            tl.where(first + flash.rows(TILING) < tokens, tokens, 0),
+            tl.where(first + TILING.rows <= tokens, tokens, 0),
+            TILING,
+        )
+        grad_k, grad_v = flash.differentiate(
+            keys, values, grad_k, grad_v, queries, choosers, log2_scale, TILING
+        )
+    sums_ptr += (heads + kv_head) * head_size + first.to(tl.int64) * TILING.width
+    flash.add_to_sums(sums_ptr, grad_k, TILING)
+    flash.add_to_sums(sums_ptr + kv_heads * head_size, grad_v, TILING)
+
+
+def accumulate(
+    grad_out: Tensor,
+    statistics: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    *,
+    window: int | None = None,
+    block_size: int | None = None,
+    lists: Tensor | None = None,
+) -> Tensor:
+    """Return the sums `[B,H+2·Hkv,padded,width]` of q, k and v. All inputs must be addressable."""
+    alert_not_deterministic("the backward of Mosaic's attention")
+    (batch, tokens, heads, dim), kv_heads = q.shape, k.shape[2]
+    tiling = flash.backward_tiling(dim, block_size)
+    block_size, padded = tiling.block_size, statistics.shape[-1]
+    choosers, table = (None, None) if lists is None else invert(lists)
+    parts = ceil_div(tokens, block_size) if table is None else table.shape[2]
+    sums = q.new_zeros(batch, heads + 2 * kv_heads, padded, tiling.width, dtype=torch.float32)
+    backward_kernel(
+        batch * heads * parts * (block_size // tiling.rows),
+        tiling,
+        k=view(k),
+        v=view(v),
+        q_desc=flash.describe(q, tiling),
+        grad_out_desc=flash.describe(grad_out, tiling),
+        statistics_desc=flash.describe_statistics(statistics, tiling),
+        choosers_ptr=choosers,
+        parts_ptr=table,
+        sums_ptr=sums,
+        batches=batch,
+        tokens=tokens,
+        padded=padded,
+        heads=heads,
+        kv_heads=kv_heads,
+        window=min(window or tokens, tokens),
+        choices=0 if choosers is None else choosers.shape[2],
+        parts=parts,
+        log2_scale=scale * LOG2_E,
+        LOCAL=int(window is not None),
+    )
+    return sums

@@ -1,0 +1,22 @@
+"""Sizes of the kernels around the attention. Those of the attention are in `_shared.flash`."""
+
+from .._shared import flash
+
+PICK_CHUNK = 128  # the scores of a row that `select` holds at once
+LIST_CHUNK = 32  # the indices of a row that `lists` compares at once
+INVERT_CHUNK = 4096  # the indices that `invert` files at once
+
+
+def streaming_rows(dim: int, block_size: int | None = None) -> int:
+    """The tokens that a memory-bound kernel handles at once. They lie in one block."""
+    return min(flash.streaming_rows(dim), flash.largest_tile(block_size))
+
+
+def score_tile(dim: int) -> int:
+    """The query blocks, and the key blocks, that one program of `select` scores."""
+    return 64 if dim <= 64 else 32
+
+
+def longest_list(block_count: int) -> int:
+    """The most query blocks that one backward program visits: twice the average."""
+    return max(2 * block_count, 8)

@@ -1,0 +1,83 @@
+"""Round the fp32 sums into the gradients of q, k and v, adding what came through their means.
+
+One program owns a few tokens of one of their heads.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._shared import flash
+from .._shared.addressing import store_rows, tile_width
+from .._shared.launching import Launcher
+from .._shared.sizes import ceil_div
+from . import config
+
+
+@Launcher
+@triton.jit(do_not_specialize=["tokens", "padded", "padded_blocks", "heads", "kv_heads"])
+def gradients_kernel(
+    sums_ptr: tl.tensor,
+    pooled_sums_ptr: tl.tensor,
+    grad_q_ptr: tl.tensor,
+    grad_k_ptr: tl.tensor,
+    grad_v_ptr: tl.tensor,
+    tokens: tl.tensor,
+    padded: tl.tensor,
+    padded_blocks: tl.tensor,
+    heads: tl.tensor,
+    kv_heads: tl.tensor,
+    scale: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    width: tl.constexpr = tile_width(DIM)
+    program, tiles, all_heads = tl.program_id(0), tl.cdiv(tokens, ROWS), heads + 2 * kv_heads
+    batch, head = (program // all_heads // tiles).to(tl.int64), program % all_heads
+    first, own = program // all_heads % tiles * ROWS, batch * all_heads + head
+    grad = flash.read_sums(sums_ptr + (own * padded + first) * width, ROWS, width)
+    if pooled_sums_ptr is not None:
+        block = first // BLOCK_SIZE
+        of_mean = flash.read_row(pooled_sums_ptr + own * padded_blocks * width, block, width)
+        grad += (of_mean / tl.minimum(tokens - block * BLOCK_SIZE, BLOCK_SIZE))[None, :]
+    grad *= tl.where(head < heads + kv_heads, scale, 1.0)
+
+    token = first + tl.arange(0, ROWS)
+    row, valid = batch * tokens + token, token < tokens
+    if head < heads:
+        store_rows(grad_q_ptr + (row * heads + head) * DIM, valid, grad, DIM)
+    elif head < heads + kv_heads:
+        store_rows(grad_k_ptr + (row * kv_heads + head - heads) * DIM, valid, grad, DIM)
+    else:
+        store_rows(grad_v_ptr + (row * kv_heads + head - heads - kv_heads) * DIM, valid, grad, DIM)
+
+
+def gradients(
+    sums: Tensor,
+    q: Tensor,
+    k: Tensor,
+    scale: float,
+    pooled_sums: Tensor | None = None,
+    block_size: int | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the three gradients, in the shapes and dtype of q and k."""
+    batch, tokens, heads, dim = q.shape
+    result = q.new_empty(q.shape), k.new_empty(k.shape), k.new_empty(k.shape)
+    rows = config.streaming_rows(dim, block_size)
+    gradients_kernel(
+        batch * ceil_div(tokens, rows) * sums.shape[1],
+        sums,
+        pooled_sums,
+        *result,
+        tokens=tokens,
+        padded=sums.shape[2],
+        padded_blocks=0 if pooled_sums is None else pooled_sums.shape[2],
+        heads=heads,
+        kv_heads=k.shape[2],
+        scale=scale,
+        BLOCK_SIZE=block_size,
+        ROWS=rows,
+        DIM=dim,
+    )
+    return result

@@ -1,0 +1,263 @@
+"""The public functions: they check their arguments, then call the operators of `library`."""
+
+from collections.abc import Sequence
+from typing import Any, Literal, overload
+
+import torch
+from torch import Tensor
+
+from . import library, reference
+from ._shared import checks
+from ._shared.dispatch import precise_dtype
+from ._shared.offsets import prepare_indices
+from ._shared.sharding import is_dtensor, over_heads
+
+HeadGrouping = Literal["released", "gqa"]
+
+
+def check_block_size(name: str, size: int) -> None:
+    """Require a size that the kernels' tiles can divide."""
+    checks.check_integer(name, size, least=16)
+    if size % 16:
+        raise ValueError(f"{name} must be a multiple of 16, got {size}")
+
+
+def is_gqa(head_grouping: str) -> bool:
+    """Check the option, and say whether it is `"gqa"`."""
+    if head_grouping not in ("released", "gqa"):
+        raise ValueError(f"head_grouping must be 'released' or 'gqa', got {head_grouping!r}")
+    return head_grouping == "gqa"
+
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, block_indices: Tensor | None, block_size: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    if block_indices is None:
+        block_size = min(block_size, max(q.shape[1], 1))
+    return library.call_forward(q, k, v, block_indices, block_size, scale)[:2]
+
+
+@overload
+def mosaic_sparse_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_indices: Tensor,
+    block_size: int,
+    softmax_scale: float | None = None,
+    *,
+    return_lse: Literal[False] = False,
+) -> Tensor: ...
+
+
+@overload
+def mosaic_sparse_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_indices: Tensor,
+    block_size: int,
+    softmax_scale: float | None = None,
+    *,
+    return_lse: Literal[True],
+) -> tuple[Tensor, Tensor]: ...
+
+
+@over_heads(2, q=2, k=2, v=2, block_indices=2)
+def mosaic_sparse_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_indices: Tensor,
+    block_size: int,
+    softmax_scale: float | None = None,
+    *,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Non-causal block-sparse attention, with gradients for q, k and v.
+
+    Each block of queries attends to the key blocks listed for it, under one softmax.
+
+    Args:
+        q: `[B,T,H,D]`. On CUDA, bf16 or fp16 (or fp32 under autocast), with D a multiple of 8
+            up to 256.
+        k: `[B,T,Hkv,D]`. Query head h uses KV head `h // (H // Hkv)`.
+        v: `[B,T,Hkv,D]`.
+        block_indices: int32 or int64 `[B,ceil(T/block_size),Hkv,n]`, in any order. A negative or
+            too large index is ignored, and a repeated one counts once.
+        block_size: A multiple of 16. The last block may be part-filled.
+        softmax_scale: Defaults to D^-½.
+        return_lse: Also return the log-sum-exp of the scaled scores, `[B,T,H]` in fp32 and
+            natural log. It carries a gradient.
+
+    Returns:
+        `[B,T,H,D]`. A query with no valid block gives zeros, an lse of -inf and no gradient.
+
+    Raises:
+        TypeError, ValueError: For a wrong shape, dtype, device or size.
+    """
+    q, k, v = checks.prepare_qkv(q, k, v)
+    check_block_size("block_size", block_size)
+    batch, tokens, kv_heads, dim = k.shape
+    blocks = (tokens + block_size - 1) // block_size
+    checks.check_shape("block_indices", block_indices, "B N Hkv n", B=batch, N=blocks, Hkv=kv_heads)
+    checks.check_same_device(q=q, block_indices=block_indices)
+    block_indices = prepare_indices("block_indices", block_indices)
+    scale = checks.resolve_scale("softmax_scale", softmax_scale, dim)
+    q, scale = checks.with_positive_scale(q, scale)
+    out, lse = _attention(q, k, v, block_indices, block_size, scale)
+    return (out, lse) if return_lse else out
+
+
+@over_heads(None)
+def attn_topk(
+    q: Tensor, k: Tensor, block_count: int, *, head_grouping: HeadGrouping = "released"
+) -> Tensor:
+    """Choose key blocks from pooled queries and keys. There is no gradient.
+
+    Query head h scores every block by its dot product with KV head `h // ratio`, in fp32 whatever
+    autocast says. KV head j takes the blocks with the best mean score over its group of heads.
+
+    Args:
+        q: `[B,N,H,D]`, the mean of each block. Pool in fp32: rounding changes the choice.
+        k: `[B,N,Hkv,D]`, likewise.
+        block_count: How many blocks to choose.
+        head_grouping: Group j is the heads with `h % Hkv == j` if `"released"`, as Mosaic's
+            weights were trained, or those with `h // ratio == j` if `"gqa"`.
+
+    Returns:
+        int32 `[B,N,Hkv,block_count]`, best first. Ties go to the earlier block, and -1 pads.
+
+    Raises:
+        TypeError, ValueError: For a wrong shape, dtype, device or option.
+    """
+    checks.check_shape("q", q, "B N H D")
+    checks.check_shape("k", k, "B N Hkv D", B=q.shape[0], N=q.shape[1], D=q.shape[3])
+    checks.check_head_groups(q.shape[2], k.shape[2])
+    checks.check_head_size("q", q)
+    checks.check_same_device(q=q, k=k)
+    checks.check_dtype("q", q, checks.scoring_dtypes(q))
+    checks.check_dtype("k", k, checks.scoring_dtypes(k))
+    checks.check_integer("block_count", block_count, least=0)
+    return library.call_topk(q.detach(), k.detach(), block_count, is_gqa(head_grouping))
+
+
+def _stacked_weights(weights: Any, q: Tensor) -> Tensor:
+    """Check the branches' weights, and return them as one tensor."""
+    name, (batch, tokens, heads, _) = "weight_ba_cmp_slc", q.shape
+    if isinstance(weights, (list, tuple)):
+        for part in weights:
+            checks.check_shape(f"each of {name}", part, "B T H 1", B=batch, T=tokens, H=heads)
+        weights = torch.stack(weights)
+    checks.check_shape(name, weights, "3 B T H 1", B=batch, T=tokens, H=heads)
+    checks.check_dtype(name, weights, checks.FLOAT_DTYPES)
+    checks.check_same_device(**{"q": q, name: weights})
+    return weights
+
+
+def _share_out(weights: Tensor, compress: bool, select: bool) -> Tensor:
+    """Zero the weights of the branches that are dropped, and divide the others by their sum."""
+    if compress and select:
+        return weights
+    local, compressed, selected = weights.to(precise_dtype(weights.dtype))
+    zeros = torch.zeros_like(local)
+    weights = torch.stack([local, compressed if compress else zeros, selected if select else zeros])
+    return weights / (weights.sum(0) + 1e-8)
+
+
+@over_heads(2, x=2)
+def _pool(x: Tensor, block_size: int) -> Tensor:
+    return reference.pool(x.detach(), block_size)
+
+
+@over_heads(2, q=2, k=2, v=2)
+def _local(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    return _attention(q, k, v, None, window, q.shape[-1] ** -0.5)[0]
+
+
+@over_heads(2, q=2, k=2, v=2, weights=3)
+def _fused(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    weights: Tensor,
+    sizes: tuple[int, int, int],
+    compress: bool,
+    gqa: bool,
+) -> Tensor:
+    training = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v, weights))
+    return library.call_mixed_forward(q, k, v, weights, *sizes, compress, gqa, training)[0]
+
+
+@over_heads(2, q=2, k=2, v=2, weights=3, block_indices=2)
+def _composed(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    weights: Tensor,
+    sizes: tuple[int, int],
+    block_indices: Tensor | None,
+    compress: bool,
+) -> Tensor:
+    weights = weights.to(precise_dtype(q.dtype))
+    return reference.three_branches(_attention, q, k, v, weights, *sizes, block_indices, compress)
+
+
+def mosaic_attn_func(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    weight_ba_cmp_slc: Tensor | Sequence[Tensor | None] | None,
+    block_attn_size: int,
+    sparse_block_size: int,
+    sparse_block_count: int,
+    block_attn_only: bool,
+    no_compression: bool = False,
+    *,
+    head_grouping: HeadGrouping = "released",
+) -> Tensor:
+    """Mosaic's three branches, weighted and summed, with gradients for q, k, v and the weights.
+
+    0. local: dense attention inside disjoint windows.
+    1. compressed: dense attention among the blocks' means; a token gets its block's output.
+    2. selected: `mosaic_sparse_attn` on the `attn_topk` of the blocks' means.
+
+    A part-filled window or block uses only its real tokens. The scale is D^-½. When a branch is
+    dropped, the weights that remain are divided by their sum plus 1e-8.
+
+    Args:
+        q, k, v: As for `mosaic_sparse_attn`.
+        weight_ba_cmp_slc: `[3,B,T,H,1]` in any float dtype, or a list of its three parts.
+        block_attn_size: The tokens in a window.
+        sparse_block_size: The tokens in a block: a multiple of 16.
+        sparse_block_count: The blocks that each block selects. 0 drops branch 2.
+        block_attn_only: Return branch 0, unweighted. The weights and block options are not read.
+        no_compression: Drop branch 1.
+        head_grouping: As for `attn_topk`.
+
+    Returns:
+        `[B,T,H,D]`.
+
+    Raises:
+        TypeError, ValueError: For a wrong shape, dtype, device, size or option.
+    """
+    q, k, v = checks.prepare_qkv(q, k, v)
+    checks.check_integer("block_attn_size", block_attn_size, least=1)
+    gqa, compress = is_gqa(head_grouping), not no_compression
+    if block_attn_only:
+        return _local(q, k, v, block_attn_size)
+    check_block_size("sparse_block_size", sparse_block_size)
+    checks.check_integer("sparse_block_count", sparse_block_count, least=0)
+    sizes, select = (block_attn_size, sparse_block_size), sparse_block_count > 0
+    weights = _share_out(_stacked_weights(weight_ba_cmp_slc, q), compress, select)
+    # The fused kernels select among the heads that they see, which must then be whole groups.
+    groups_span_ranks = is_dtensor(q) and q.shape[2] > k.shape[2] and (k.shape[2] == 1 or not gqa)
+    if library.uses_kernels(q) and not (select and groups_span_ranks):
+        return _fused(q, k, v, weights, (*sizes, sparse_block_count), compress, gqa)
+    block_indices = None
+    if select:
+        pooled_q, pooled_k = _pool(q, sparse_block_size), _pool(k, sparse_block_size)
+        block_indices = attn_topk(
+            pooled_q, pooled_k, sparse_block_count, head_grouping=head_grouping
+        )
+    return _composed(q, k, v, weights, sizes, block_indices, compress)

@@ -1,0 +1,189 @@
+"""Mosaic in plain PyTorch: the definition, and the CPU path.
+
+`dense_attn`, `topk` and `three_branches` define the method. `forward` and `backward` give the
+results of `dense_attn` in memory linear in T, a few blocks of queries at a time.
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange, repeat
+from torch import Tensor
+
+from ._shared import masked_attention
+from ._shared.dispatch import precise_dtype
+
+# (q, k, v, block_indices, block_size, scale) to (out, lse). Without indices, each block of queries
+# attends to itself, which makes the blocks windows.
+Attention = Callable[[Tensor, Tensor, Tensor, Tensor | None, int, float], tuple[Tensor, Tensor]]
+
+
+def dense_attn(
+    q: Tensor, k: Tensor, v: Tensor, block_indices: Tensor | None, block_size: int, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Block-sparse attention by a `[T,T]` mask. Returns out `[B,T,H,D]` and lse `[B,T,H]`."""
+    block = torch.arange(q.shape[1], device=q.device) // block_size
+    if block_indices is None:
+        visible = block[:, None] == block
+    else:
+        chosen = (block_indices[..., None] == block).any(-2)[:, block]
+        visible = repeat(chosen, "b t j s -> b (j r) t s", r=q.shape[2] // k.shape[2])
+    k, v = (repeat(x, "b s j d -> b (j r) s d", r=q.shape[2] // x.shape[2]) for x in (k, v))
+    out, lse = masked_attention.attend(q.transpose(1, 2), k, v, visible, scale)
+    return out.transpose(1, 2), lse.transpose(1, 2)
+
+
+def _blocks(x: Tensor, block_size: int) -> Tensor:
+    """Turn `[B,T,...]` into `[B,N,block_size,...]` in at least fp32, padded with zeros."""
+    padding = [0, 0] * (x.ndim - 2) + [0, -x.shape[1] % block_size]
+    return F.pad(x.to(precise_dtype(x.dtype)), padding).unflatten(1, (-1, block_size))
+
+
+def pool(x: Tensor, block_size: int) -> Tensor:
+    """The mean of each block's real tokens, in at least fp32."""
+    first = torch.arange(0, x.shape[1], block_size, device=x.device)
+    return _blocks(x, block_size).sum(2) / (x.shape[1] - first).clamp(max=block_size)[:, None, None]
+
+
+def block_scores(q: Tensor, k: Tensor, gqa: bool) -> Tensor:
+    """Each KV head's score `[B,N,Hkv,N]` for every pair of blocks, from pooled q and k."""
+    ratio = q.shape[2] // k.shape[2]
+    q, k = q.to(precise_dtype(q.dtype)), k.to(precise_dtype(q.dtype))
+    k = repeat(k, "b m j d -> b m (j r) d", r=ratio)
+    group = "(j r)" if gqa else "(r j)"  # released: head h goes to KV head h % Hkv
+    q, k = (rearrange(x, f"b n {group} d -> b j n (r d)", r=ratio) for x in (q, k))
+    return (q @ k.mT / ratio).transpose(1, 2)
+
+
+def topk(q: Tensor, k: Tensor, block_count: int, gqa: bool) -> Tensor:
+    """The best blocks, as int32 `[B,N,Hkv,block_count]`: best first, ties to the earlier block."""
+    order = block_scores(q, k, gqa).argsort(dim=-1, descending=True, stable=True)
+    best = order[..., :block_count].int()
+    return F.pad(best, (0, block_count - best.shape[-1]), value=-1).contiguous()
+
+
+def three_branches(
+    attention: Attention,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    weights: Tensor,
+    window: int,
+    block_size: int,
+    block_indices: Tensor | None,
+    compress: bool,
+) -> Tensor:
+    """Sum the local, compressed and selected branches by `weights` `[3,B,T,H,1]`."""
+    scale, tokens = q.shape[-1] ** -0.5, q.shape[1]
+    out = weights[0] * attention(q, k, v, None, window, scale)[0]
+    if compress:
+        pooled_q, pooled_k, pooled_v = (pool(x, block_size).to(x.dtype) for x in (q, k, v))
+        compressed = attention(pooled_q, pooled_k, pooled_v, None, max(pooled_q.shape[1], 1), scale)
+        out = out + weights[1] * compressed[0].repeat_interleave(block_size, 1)[:, :tokens]
+    if block_indices is not None:
+        out = out + weights[2] * attention(q, k, v, block_indices, block_size, scale)[0]
+    return out.to(q.dtype)
+
+
+def distinct_blocks(block_indices: Tensor) -> Tensor:
+    """Each row's valid blocks, once each and in their order, then -1. As int32."""
+    values, order = block_indices.sort(dim=-1, stable=True)
+    first = (values != F.pad(values, (1, 0), value=-1)[..., :-1]) & (values >= 0)
+    kept = torch.empty_like(first).scatter(-1, order, first & (values < block_indices.shape[1]))
+    front = (~kept).argsort(dim=-1, stable=True)
+    return torch.where(kept, block_indices, -1).gather(-1, front).int().contiguous()
+
+
+def _chunks(
+    q: Tensor, k: Tensor, lists: Tensor | None, block_size: int
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Give runs of query blocks, their keys `[B,N,Hkv,S]`, and which pairs of tokens count.
+
+    A key is a row of `_key_rows`. An ignored one is its last row, of zeros.
+    """
+    (batch, tokens, heads, _), kv_heads, device = q.shape, k.shape[2], q.device
+    offset, blocks = torch.arange(block_size, device=device), -(-tokens // block_size)
+    if lists is None:
+        lists = repeat(torch.arange(blocks, device=device), "n -> b n j 1", b=batch, j=kv_heads)
+    first_row = torch.arange(batch * kv_heads, device=device).view(batch, 1, kv_heads, 1) * tokens
+    scores_per_block = batch * heads * block_size**2 * lists.shape[-1]
+    run = max(1, masked_attention.CHUNK_SCORES // max(scores_per_block, 1))
+    for start in range(0, blocks, run):
+        part = slice(start, start + run)
+        key = (lists[:, part, :, :, None].long() * block_size + offset).flatten(3)
+        real = (key >= 0) & (key < tokens)
+        yield (
+            part,
+            torch.where(real, first_row + key, batch * kv_heads * tokens),
+            real[..., None, :],
+        )
+
+
+def _key_rows(x: Tensor) -> Tensor:
+    return F.pad(rearrange(x.to(precise_dtype(x.dtype)), "b t j d -> (b j t) d"), (0, 0, 0, 1))
+
+
+def _query_rows(x: Tensor, block_size: int, kv_heads: int) -> Tensor:
+    return rearrange(_blocks(x, block_size), "b n t (j r) ... -> b n j (t r) ...", j=kv_heads)
+
+
+def _as_tokens(rows: Tensor, block_size: int, tokens: int) -> Tensor:
+    x = rearrange(rows, "b n j (t r) ... -> b (n t) (j r) ...", t=block_size)
+    return x[:, :tokens].clone(memory_format=torch.contiguous_format)
+
+
+def forward(
+    q: Tensor, k: Tensor, v: Tensor, block_indices: Tensor | None, block_size: int, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the output, lse, and the distinct blocks (empty for windows)."""
+    lists = None if block_indices is None else distinct_blocks(block_indices)
+    queries, keys, values = _query_rows(q, block_size, k.shape[2]), _key_rows(k), _key_rows(v)
+    out, lse = torch.empty_like(queries), torch.empty_like(queries[..., 0])
+    for part, rows, visible in _chunks(q, k, lists, block_size):
+        out[:, part], lse[:, part] = masked_attention.attend(
+            queries[:, part], keys[rows], values[rows], visible, scale
+        )
+    out, lse = (_as_tokens(x, block_size, q.shape[1]) for x in (out, lse))
+    return out.to(q.dtype), lse, q.new_empty(0, dtype=torch.int32) if lists is None else lists
+
+
+def backward(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    lists: Tensor | None,
+    block_size: int,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the gradients of q, k and v."""
+    batch, tokens, kv_heads, _ = k.shape
+    delta = (grad_out.to(lse.dtype) * out).sum(-1) - (0 if grad_lse is None else grad_lse)
+    grad_out, queries, lse, delta = (
+        _query_rows(x, block_size, kv_heads) for x in (grad_out, q, lse, delta)
+    )
+    is_token = _query_rows(torch.ones_like(q[..., :1]), block_size, kv_heads) != 0
+    keys, values = _key_rows(k), _key_rows(v)
+    grad_q, grad_k, grad_v = (torch.zeros_like(x) for x in (queries, keys, values))
+    for part, rows, visible in _chunks(q, k, lists, block_size):
+        grad_q[:, part], own_k, own_v = masked_attention.differentiate(
+            grad_out[:, part],
+            queries[:, part],
+            keys[rows],
+            values[rows],
+            visible & is_token[:, part],
+            lse[:, part],
+            delta[:, part],
+            scale,
+        )
+        grad_k.index_add_(0, rows.flatten(), own_k.flatten(0, -2))
+        grad_v.index_add_(0, rows.flatten(), own_v.flatten(0, -2))
+    grad_k, grad_v = (
+        k.new_empty(k.shape).copy_(x[:-1].unflatten(0, (batch, kv_heads, tokens)).transpose(1, 2))
+        for x in (grad_k, grad_v)
+    )
+    return _as_tokens(grad_q, block_size, tokens).to(q.dtype), grad_k, grad_v

@@ -1,0 +1,81 @@
+"""`attn_topk` and `mosaic_attn_func` on the CPU path, in the interpreter and on the GPU."""
+
+import pytest
+import torch
+
+from mosaic_kernels import attn_topk, mosaic_attn_func, reference
+from mosaic_kernels._shared.testing import assert_op_accurate, nan_filled_buffers
+from mosaic_kernels.testing import assert_mixture_matches_definition, make_inputs
+
+pytestmark = pytest.mark.interpreted
+
+
+@pytest.mark.parametrize("grouping", ["released", "gqa"])
+@pytest.mark.parametrize(("blocks", "count"), [(37, 5), (3, 5), (0, 2), (4, 0)])
+def test_ragged_topk(device, grouping, blocks, count):
+    (q, k, *_), _ = make_inputs(2, blocks, 6, 24, kv_heads=2, device=device)
+    with nan_filled_buffers(), torch.autocast(device):
+        result = attn_topk(q.requires_grad_(), k, count, head_grouping=grouping)
+    assert result.dtype == torch.int32
+    assert torch.equal(result, reference.topk(q.double(), k.double(), count, grouping == "gqa"))
+
+
+def test_ties_go_to_the_earlier_block(device, dtype):
+    q, k = torch.randint(-1, 2, (2, 1, 40, 1, 8), device=device).to(dtype)
+    q[0, 0] = 0
+    result = attn_topk(q, k, 12)
+    assert result[0, 0, 0].tolist() == list(range(12))
+    assert torch.equal(result, reference.topk(q.double(), k.double(), 12, False))
+
+
+def test_pooling_does_not_round(device, dtype):
+    """Block 1's mean key beats block 0's by less than half precision can hold."""
+    q, k, v = torch.ones(3, 1, 128, 1, 64, dtype=dtype, device=device)
+    k[0, 64, 0, 0] += 2**-7
+    v[0, :64] = 0
+    weights = torch.tensor([0.0, 0, 1], device=device).view(3, 1, 1, 1, 1).expand(3, 1, 128, 1, 1)
+    assert mosaic_attn_func(q, k, v, weights, 64, 64, 1, False).min() > 0.9
+
+
+@pytest.mark.parametrize(
+    ("tokens", "window", "size", "count", "compress", "grouping"),
+    [
+        (300, 256, 128, 2, True, "released"),
+        (200, 50, 64, 2, True, "gqa"),
+        (150, 1024, 64, 9, False, "released"),
+        (150, 7, 64, 0, True, "released"),
+        (70, 32, 32, 2, True, "released"),
+        (0, 32, 32, 2, True, "released"),
+    ],
+)
+def test_ragged_mixture(device, dtype, tokens, window, size, count, compress, grouping):
+    inputs, grad_out = make_inputs(2, tokens, 4, 64, kv_heads=2, dtype=dtype, device=device)
+    if compress and count:
+        inputs[3] -= 0.3  # weights are used as given, whatever their sign
+    assert_mixture_matches_definition(inputs, grad_out, window, size, count, compress, grouping)
+
+
+def test_inference_matches_training(device, dtype):
+    inputs, _ = make_inputs(2, 150, 2, 64, dtype=dtype, device=device)
+    with nan_filled_buffers():
+        plain = mosaic_attn_func(*inputs, 64, 64, 2, False)
+    q, k, v, weights = (x.requires_grad_() for x in inputs)
+    assert torch.equal(plain, mosaic_attn_func(q, k, v, list(weights), 64, 64, 2, False))
+
+
+def test_the_local_branch_left_alone_has_weight_one(device, dtype):
+    inputs, _ = make_inputs(1, 100, 2, 64, dtype=dtype, device=device)
+    inputs[3] += 0.1
+    alone = mosaic_attn_func(*inputs, 40, 128, 0, False, True)
+    torch.testing.assert_close(alone, mosaic_attn_func(*inputs, 40, 64, 0, True))
+
+
+@pytest.mark.parametrize("weights", [None, [None] * 3])
+def test_ragged_windows_alone(device, dtype, weights):
+    inputs, grad_out = make_inputs(2, 210, 2, 64, kv_heads=1, dtype=dtype, device=device)
+    assert_op_accurate(
+        lambda *x: mosaic_attn_func(*x, weights, 100, None, None, True),
+        lambda *x: reference.dense_attn(*x, None, 100, 0.125)[0],
+        dict(zip("qkv", inputs, strict=False)),
+        grad_out,
+    )
