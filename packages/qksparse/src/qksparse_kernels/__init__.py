@@ -1,0 +1,16 @@
+"""QK-sparse and hash attention for PyTorch, with Triton kernels tuned for Hopper."""
+
+from . import compat
+from .layers import HashAttention, QKSparseAttention
+from .ops import hash_sparse_attn, lsh_buckets, qk_sparse_attn
+
+__version__ = "0.2.0"
+
+__all__ = [
+    "HashAttention",
+    "QKSparseAttention",
+    "compat",
+    "hash_sparse_attn",
+    "lsh_buckets",
+    "qk_sparse_attn",
+]

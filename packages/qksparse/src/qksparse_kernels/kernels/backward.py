@@ -1,0 +1,127 @@
+"""The backward pass. One program owns a tile of key slots for one query head, the longest first.
+
+It gathers its keys and values, meets their run of the compacted queries, and scatters grad_k and
+grad_v. Where several query heads share them, it adds to fp32 sums instead, as it does for grad_q.
+"""
+
+import triton.language as tl
+from torch import Tensor
+
+from .._shared import flash
+from .._shared.addressing import View, addressable, row_pointers, view
+from .._shared.checks import alert_not_deterministic
+from .._shared.sizes import ceil_div
+from .._shared.softmax import LOG2_E
+from . import config
+from .compact import compact_queries
+from .order import order_of, take_turns, token_at
+from .ranges import range_walk, ranges
+from .scatter import scatter
+
+
+@flash.Kernel
+def backward_kernel(
+    k: View,
+    v: View,
+    q_desc: tl.tensor_descriptor,
+    grad_out_desc: tl.tensor_descriptor,
+    statistics_desc: tl.tensor_descriptor,
+    order_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    ranges_ptr: tl.tensor,
+    q_sums_ptr: tl.tensor,
+    grad_k_ptr: tl.tensor,
+    grad_v_ptr: tl.tensor,
+    batches: tl.int32,
+    tokens: tl.int32,
+    padded: tl.int32,
+    heads: tl.int32,
+    kv_heads: tl.int32,
+    at_once: tl.int32,
+    scale: tl.tensor,
+    log2_scale: tl.tensor,
+    GROUPED: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:
+    own_head, turn = take_turns(tl.cdiv(tokens, TILING.rows), batches * heads, at_once)
+    batch, head, first = own_head // heads, own_head % heads, turn * TILING.rows
+    kv_head, head_size = head // (heads // kv_heads), padded.to(tl.int64) * TILING.width
+    own = order_of(order_ptr, counts_ptr, batch * (heads + kv_heads) + heads + kv_head, tokens)
+    slot = first + flash.rows(TILING)
+    token, kept = token_at(own, slot), slot < own.count
+
+    grad_k, grad_v = flash.zeros(TILING), flash.zeros(TILING)
+    if first < own.count:
+        keys = flash.fetch(row_pointers(k, batch, token, kv_head), kept, TILING)
+        values = flash.fetch(row_pointers(v, batch, token, kv_head), kept, TILING)
+        ranges_ptr += 2 * own_head.to(tl.int64) * tokens
+        walk = range_walk(ranges_ptr, own, first, False, TILING)
+        descs, sums_ptr = (q_desc, grad_out_desc, statistics_desc), q_sums_ptr
+        sums_ptr += batch * heads * head_size
+        queries = flash.locate_queries(descs, sums_ptr, batch, batch, head, padded, TILING)
+        grad_k, grad_v = flash.differentiate(
+            keys, values, grad_k, grad_v, queries, walk, log2_scale, TILING
+        )
+        if GROUPED:
+            place = (batch * kv_heads + kv_head) * head_size + first.to(tl.int64) * TILING.width
+            flash.add_to_sums(grad_k_ptr + place, grad_k, TILING)
+            flash.add_to_sums(grad_v_ptr + place, grad_v, TILING)
+    if not GROUPED:
+        row = ((batch.to(tl.int64) * tokens + token) * heads + head) * TILING.dim
+        flash.store(grad_k_ptr + row, slot < tokens, grad_k * scale, TILING)
+        flash.store(grad_v_ptr + row, slot < tokens, grad_v, TILING)
+
+
+def backward(
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    order: Tensor,
+    counts: Tensor,
+    offsets: Tensor | None,
+    allow_self: bool,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Launch the backward pass. See `reference.backward`."""
+    alert_not_deterministic("the backward of QK-sparse and hash attention")
+    (batch, tokens, heads, dim), kv_heads = q.shape, k.shape[2]
+    tiling, grouped = flash.backward_tiling(dim, config.block_size(dim)), heads != kv_heads
+    grad_out, q, k, v, out = map(addressable, (grad_out, q, k, v, out))
+    compacted = compact_queries(q, grad_out, out, lse, order, counts)
+    sums = compacted.sums
+    grad_k, grad_v = (
+        sums.new_zeros(batch, kv_heads, *sums.shape[2:]) if grouped else k.new_empty(k.shape)
+        for _ in range(2)
+    )
+    backward_kernel(
+        batch * heads * ceil_div(tokens, tiling.rows),
+        tiling,
+        k=view(k),
+        v=view(v),
+        q_desc=flash.describe(compacted.q, tiling),
+        grad_out_desc=flash.describe(compacted.grad_out, tiling),
+        statistics_desc=flash.describe_statistics(compacted.statistics, tiling),
+        order_ptr=order,
+        counts_ptr=counts,
+        ranges_ptr=ranges(order, counts, offsets, heads, allow_self, of_keys=True),
+        q_sums_ptr=sums,
+        grad_k_ptr=grad_k,
+        grad_v_ptr=grad_v,
+        batches=batch,
+        tokens=tokens,
+        padded=sums.shape[2],
+        heads=heads,
+        kv_heads=kv_heads,
+        at_once=config.heads_at_once(tokens, tiling.width),
+        scale=scale,
+        log2_scale=scale * LOG2_E,
+        GROUPED=grouped,
+    )
+    del compacted  # so that the gradients can take its memory
+    if grouped:
+        grad_k = scatter(grad_k, k, order, counts, heads, scale)
+        grad_v = scatter(grad_v, v, order, counts, heads, 1.0)
+    return scatter(sums, q, order, counts, 0, scale), grad_k, grad_v

@@ -1,0 +1,162 @@
+"""Copy out, in sorted order, the side that a loop streams. One program owns a few slots of a head.
+
+A tile may hold tokens of several sequences, and a masked pair still multiplies its rows by zero.
+So the copies that get multiplied are made finite, and a row that was not is marked with NaN where
+the mask selects: in its key forward, and in its lse backward. Zeros follow the kept tokens, as far
+as a tile can reach.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._shared import flash
+from .._shared.addressing import View, load_rows, row_pointers, store_rows, tile_width, view
+from .._shared.launching import Launcher
+from .._shared.sizes import ceil_div, padded_dim
+from .order import order_of, token_at
+
+_REACH = tl.constexpr(flash.LARGEST_TILE)
+
+
+class CompactQueries(NamedTuple):
+    q: Tensor
+    grad_out: Tensor
+    statistics: Tensor
+    sums: Tensor  # for grad_q, zeroed as far as the queries are kept
+
+
+@triton.jit
+def _spoilt(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """NaN for each row in which either tile is not finite, and else 0."""
+    return tl.sum(x.to(tl.float32) * 0 + y.to(tl.float32) * 0, 1)
+
+
+@Launcher
+@triton.jit(do_not_specialize=["tokens", "heads", "kv_heads"])
+def compact_keys_kernel(
+    k: View,
+    v: View,
+    order_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    keys_ptr: tl.tensor,
+    values_ptr: tl.tensor,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    kv_heads: tl.tensor,
+    ROWS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    program, tiles = tl.program_id(0), tl.cdiv(tokens, ROWS)
+    batch, head = program // kv_heads // tiles, program % kv_heads
+    first = program // kv_heads % tiles * ROWS
+    own = order_of(order_ptr, counts_ptr, batch * (heads + kv_heads) + heads + head, tokens)
+    if first >= own.count + _REACH:
+        return
+    slot = first + tl.arange(0, ROWS)
+    token, kept = token_at(own, slot), slot < own.count
+    keys = load_rows(row_pointers(k, batch, token, head), kept, DIM)
+    values = load_rows(row_pointers(v, batch, token, head), kept, DIM)
+    row = ((batch * kv_heads + head).to(tl.int64) * tokens + slot) * DIM
+    store_rows(keys_ptr + row, slot < tokens, keys + _spoilt(keys, values)[:, None], DIM)
+    store_rows(values_ptr + row, slot < tokens, flash.finite(values), DIM)
+
+
+@Launcher
+@triton.jit(do_not_specialize=["tokens", "padded", "heads", "kv_heads"])
+def compact_queries_kernel(
+    q: View,
+    grad_out: View,
+    out: View,
+    lse_ptr: tl.tensor,
+    order_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    queries_ptr: tl.tensor,
+    grad_ptr: tl.tensor,
+    statistics_ptr: tl.tensor,
+    sums_ptr: tl.tensor,
+    tokens: tl.tensor,
+    padded: tl.tensor,
+    heads: tl.tensor,
+    kv_heads: tl.tensor,
+    ROWS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    program, tiles = tl.program_id(0), tl.cdiv(tokens, ROWS)
+    batch, head, first = program // heads // tiles, program % heads, program // heads % tiles * ROWS
+    own = order_of(order_ptr, counts_ptr, batch * (heads + kv_heads) + head, tokens)
+    if first >= own.count + _REACH:
+        return
+    slot, own_head = first + tl.arange(0, ROWS), (batch * heads + head).to(tl.int64)
+    token, kept = token_at(own, slot), slot < own.count
+    queries = load_rows(row_pointers(q, batch, token, head), kept, DIM)
+    grad = load_rows(row_pointers(grad_out, batch, token, head), kept, DIM)
+    outputs = load_rows(row_pointers(out, batch, token, head), kept, DIM)
+    lse = tl.load(lse_ptr + own_head * tokens + token, kept, 0.0) + _spoilt(queries, grad)
+
+    row = (own_head * tokens + slot) * DIM
+    store_rows(queries_ptr + row, slot < tokens, flash.finite(queries), DIM)
+    store_rows(grad_ptr + row, slot < tokens, flash.finite(grad), DIM)
+    delta = tl.sum(grad.to(tl.float32) * outputs, 1)
+    flash.store_statistics(statistics_ptr, own_head, slot, padded, lse, delta)
+    width: tl.constexpr = tile_width(DIM)
+    tl.store(sums_ptr + (own_head * padded + first) * width + tl.arange(0, ROWS * width), 0.0)
+
+
+def _by_head(x: Tensor) -> Tensor:
+    """An empty `[B,T,H,D]` in which each head's tokens lie together."""
+    batch, tokens, heads, dim = x.shape
+    return x.new_empty(batch, heads, tokens, dim).transpose(1, 2)
+
+
+def compact_keys(k: Tensor, v: Tensor, order: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+    """Return addressable k and v by slot."""
+    batch, tokens, kv_heads, dim = k.shape
+    keys, values, rows = _by_head(k), _by_head(v), flash.streaming_rows(dim)
+    compact_keys_kernel(
+        batch * kv_heads * ceil_div(tokens, rows),
+        k=view(k),
+        v=view(v),
+        order_ptr=order,
+        counts_ptr=counts,
+        keys_ptr=keys,
+        values_ptr=values,
+        tokens=tokens,
+        heads=order.shape[1] - kv_heads,
+        kv_heads=kv_heads,
+        ROWS=rows,
+        DIM=dim,
+    )
+    return keys, values
+
+
+def compact_queries(
+    q: Tensor, grad_out: Tensor, out: Tensor, lse: Tensor, order: Tensor, counts: Tensor
+) -> CompactQueries:
+    """Return what the backward streams, by slot, from addressable tensors."""
+    batch, tokens, heads, dim = q.shape
+    padded, rows = flash.padded_tokens(tokens), flash.streaming_rows(dim)
+    result = CompactQueries(
+        _by_head(q),
+        _by_head(q),
+        lse.new_empty(batch, heads, 2, padded),
+        q.new_empty(batch, heads, padded, padded_dim(dim), dtype=torch.float32),
+    )
+    compact_queries_kernel(
+        batch * heads * ceil_div(tokens, rows),
+        *map(view, (q, grad_out, out)),
+        lse.contiguous(),
+        order,
+        counts,
+        *result,
+        tokens=tokens,
+        padded=padded,
+        heads=heads,
+        kv_heads=order.shape[1] - heads,
+        ROWS=rows,
+        DIM=dim,
+    )
+    return result

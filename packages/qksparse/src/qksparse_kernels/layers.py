@@ -1,0 +1,93 @@
+"""The attention layers of the paper's language models. Their keys are their queries, normalised."""
+
+from torch import Tensor, nn
+
+from ._shared import checks
+from .ops import (
+    check_bucket_count,
+    check_rate,
+    hash_sparse_attn,
+    lsh_buckets,
+    qk_sparse_attn,
+    random_keep,
+    unit_keys,
+)
+
+
+class _SharedKeyAttention(nn.Module):
+    def __init__(self, embed_dim: int, num_heads: int, bias: bool) -> None:
+        super().__init__()
+        checks.check_integer("num_heads", num_heads, least=1)
+        if embed_dim % num_heads:
+            raise ValueError(f"num_heads must divide embed_dim, {embed_dim}, got {num_heads}")
+        self.embed_dim, self.num_heads = embed_dim, num_heads
+        self.c_attn = nn.Linear(embed_dim, 2 * embed_dim, bias=bias)
+        self.c_proj = nn.Linear(embed_dim, embed_dim, bias=bias)
+
+    def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Turn `[B,T,E]` into q, k and v, each `[B,T,H,D]`."""
+        checks.check_shape("x", x, "B T E", E=self.embed_dim)
+        q, v = self.c_attn(x).unflatten(-1, (2, self.num_heads, -1)).unbind(2)
+        return q, unit_keys(q), v
+
+
+class QKSparseAttention(_SharedKeyAttention):
+    """Causal attention from `[B,T,E]` to the same, in which each head drops queries and keys.
+
+    Args:
+        embed_dim: E.
+        num_heads: It must divide E.
+        drop_rate: The probability of dropping each query and each key. Unlike dropout it applies
+            in evaluation too, since a model is trained to this sparsity. It may be set later.
+        bias: Whether `c_attn` and `c_proj` have one.
+    """
+
+    def __init__(
+        self, embed_dim: int, num_heads: int, drop_rate: float = 0.5, *, bias: bool = False
+    ) -> None:
+        super().__init__(embed_dim, num_heads, bias)
+        check_rate("drop_rate", drop_rate)
+        self.drop_rate = drop_rate
+
+    def forward(
+        self,
+        x: Tensor,
+        q_keep: Tensor | None = None,
+        k_keep: Tensor | None = None,
+        *,
+        cu_seqlens: Tensor | None = None,
+    ) -> Tensor:
+        """A mask `[B,T,H]` that is given takes the place of the random one."""
+        check_rate("drop_rate", self.drop_rate)
+        q, k, v = self.project(x)
+        q_keep = random_keep(q, self.drop_rate) if q_keep is None else q_keep
+        k_keep = random_keep(k, self.drop_rate) if k_keep is None else k_keep
+        out = qk_sparse_attn(q, k, v, q_keep, k_keep, cu_seqlens=cu_seqlens)
+        return self.c_proj(out.flatten(2))
+
+
+class HashAttention(_SharedKeyAttention):
+    """Causal attention from `[B,T,E]` to the same, within buckets of similar queries.
+
+    A token may not attend to itself, because its own key would always score best.
+
+    Args:
+        embed_dim, num_heads, bias: As for `QKSparseAttention`.
+        n_buckets: An even number.
+    """
+
+    def __init__(
+        self, embed_dim: int, num_heads: int, n_buckets: int = 16, *, bias: bool = False
+    ) -> None:
+        super().__init__(embed_dim, num_heads, bias)
+        check_bucket_count(n_buckets)
+        self.n_buckets = n_buckets
+
+    def forward(
+        self, x: Tensor, *, rotations: Tensor | None = None, cu_seqlens: Tensor | None = None
+    ) -> Tensor:
+        """Each call draws a new hash, unless `rotations` `[H,D,n_buckets/2]` is given."""
+        q, k, v = self.project(x)
+        bucket = lsh_buckets(q, self.n_buckets, rotations=rotations)
+        out = hash_sparse_attn(q, k, v, bucket, bucket, allow_self=False, cu_seqlens=cu_seqlens)
+        return self.c_proj(out.flatten(2))

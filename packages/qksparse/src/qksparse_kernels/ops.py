@@ -1,0 +1,184 @@
+"""The public functions: they check their arguments, then call the operators of `library`."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from . import library
+from ._shared import checks
+from ._shared.dispatch import precise_dtype
+from ._shared.offsets import prepare_cu_seqlens, send
+from ._shared.sharding import over_heads
+
+
+def _as_buckets(name: str, ids: Tensor) -> Tensor:
+    checks.check_dtype(name, ids, (torch.int8, torch.uint8, torch.int16, *checks.INDEX_DTYPES))
+    if ids.dtype == torch.int64:
+        checks.check_values(ids < 2**31, f"{name} must be below 2^31", ids)
+    return ids
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    labels: dict[str, Tensor],
+    scale: float | None,
+    cu_seqlens: Tensor | None,
+    *,
+    are_masks: bool,
+    allow_self: bool,
+) -> Tensor:
+    q, k, v = checks.prepare_qkv(q, k, v)
+    batch, tokens, heads, dim = q.shape
+    (q_name, q_labels), (k_name, k_labels) = labels.items()
+    checks.check_shape(q_name, q_labels, "B T H", B=batch, T=tokens, H=heads)
+    checks.check_shape(k_name, k_labels, "B T Hkv", B=batch, T=tokens, Hkv=k.shape[2])
+    checks.check_same_device(q=q, **labels)
+    if are_masks:
+        q_labels, k_labels = q_labels.detach(), k_labels.detach()
+    else:
+        q_labels, k_labels = _as_buckets(q_name, q_labels), _as_buckets(k_name, k_labels)
+    offsets = prepare_cu_seqlens(cu_seqlens, q)
+    q, scale = checks.with_positive_scale(q, checks.resolve_scale("scale", scale, dim))
+    order, counts = library.call_sort(q_labels, k_labels, offsets, are_masks)
+    return library.call_forward(q, k, v, order, counts, offsets, allow_self, scale)[0]
+
+
+@over_heads(2, q=2, k=2, v=2, q_keep=2, k_keep=2)
+def qk_sparse_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_keep: Tensor,
+    k_keep: Tensor,
+    *,
+    scale: float | None = None,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    """Causal attention among the tokens that each head keeps, with gradients for q, k and v.
+
+    A kept query i attends to the kept keys j ≤ i.
+
+    Args:
+        q: `[B,T,H,D]`. On CUDA, bf16 or fp16 (or fp32 under autocast), with D a multiple of 8
+            up to 256.
+        k: `[B,T,Hkv,D]`. Query head h uses KV head `h // (H // Hkv)`.
+        v: `[B,T,Hkv,D]`.
+        q_keep: `[B,T,H]`, bool, int or float. A nonzero value keeps (it is not additive).
+        k_keep: `[B,T,Hkv]`, likewise.
+        scale: Defaults to D^-½.
+        cu_seqlens: `[N+1]` offsets of sequences packed in one row (B=1), on q's device or the
+            CPU. Tokens past the last offset are padding, and are dropped.
+
+    Returns:
+        `[B,T,H,D]`. A dropped query, or one that sees no key, gives zeros and has no gradient.
+
+    Raises:
+        TypeError, ValueError: For a wrong shape, dtype or device. Offsets that fall or overshoot
+            raise on the CPU and trip an assertion on CUDA.
+    """
+    masks = {"q_keep": q_keep, "k_keep": k_keep}
+    return _attend(q, k, v, masks, scale, cu_seqlens, are_masks=True, allow_self=True)
+
+
+@over_heads(2, q=2, k=2, v=2, q_bucket=2, k_bucket=2)
+def hash_sparse_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_bucket: Tensor,
+    k_bucket: Tensor,
+    *,
+    scale: float | None = None,
+    allow_self: bool = True,
+    cu_seqlens: Tensor | None = None,
+) -> Tensor:
+    """Causal attention within buckets, with gradients for q, k and v.
+
+    Query i attends to all the keys j ≤ i of its bucket, however uneven the buckets are.
+
+    Args:
+        q, k, v, scale, cu_seqlens: As for `qk_sparse_attn`.
+        q_bucket: Integer `[B,T,H]`: any ids below 2^31. A negative one drops its token.
+        k_bucket: `[B,T,Hkv]`, likewise.
+        allow_self: Without it, only the keys j < i count.
+
+    Returns:
+        `[B,T,H,D]`. A dropped query, or one that sees no key, gives zeros and has no gradient.
+
+    Raises:
+        TypeError, ValueError: As `qk_sparse_attn` does. An id that is too large raises on the CPU
+            and trips an assertion on CUDA.
+    """
+    ids = {"q_bucket": q_bucket, "k_bucket": k_bucket}
+    return _attend(q, k, v, ids, scale, cu_seqlens, are_masks=False, allow_self=bool(allow_self))
+
+
+def check_bucket_count(n_buckets: int) -> None:
+    """Require a count that `lsh_buckets` can make: each column of R gives two buckets."""
+    checks.check_integer("n_buckets", n_buckets, least=2)
+    if n_buckets % 2:
+        raise ValueError(f"n_buckets must be even, got {n_buckets}")
+
+
+def lsh_buckets(
+    x: Tensor,
+    n_buckets: int,
+    *,
+    rotations: Tensor | None = None,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """Hash vectors by direction: the argmax of [xR, -xR], in fp32 whatever autocast says.
+
+    Args:
+        x: `[B,T,heads,D]`, in half precision or fp32.
+        n_buckets: An even number.
+        rotations: R, as `[heads,D,n_buckets/2]`, used as given. By default each call draws a
+            Gaussian one with unit columns, so give it to hash q and k alike.
+        generator: Where R is drawn from. It may be on the CPU.
+
+    Returns:
+        int32 `[B,T,heads]`.
+
+    Raises:
+        TypeError, ValueError: For a wrong shape, dtype, device or count.
+    """
+    checks.check_shape("x", x, "B T heads D")
+    checks.check_head_size("x", x)
+    checks.check_dtype("x", x, checks.scoring_dtypes(x))
+    check_bucket_count(n_buckets)
+    *_, heads, dim = x.shape
+    if rotations is None:
+        device = x.device if generator is None else generator.device
+        drawn = torch.randn(
+            heads, dim, n_buckets // 2, generator=generator, device=device, dtype=torch.float32
+        )
+        rotations = send("generator", F.normalize(drawn, dim=1), x.device)
+    checks.check_shape(
+        "rotations", rotations, "heads D half", heads=heads, D=dim, half=n_buckets // 2
+    )
+    checks.check_dtype("rotations", rotations, checks.FLOAT_DTYPES)
+    checks.check_same_device(x=x, rotations=rotations)
+    return _lsh(x.detach(), rotations.detach().to(precise_dtype(x.dtype)))
+
+
+@over_heads(2, x=2, rotations=0)
+def _lsh(x: Tensor, rotations: Tensor) -> Tensor:
+    return library.call_lsh(x, rotations)
+
+
+def unit_keys(k: Tensor) -> Tensor:
+    """L2-normalise the last axis, in at least fp32."""
+    return F.normalize(k.to(precise_dtype(k.dtype)), dim=-1).to(k.dtype)
+
+
+def check_rate(name: str, rate: float) -> None:
+    """Require a probability."""
+    if not 0 <= rate <= 1:
+        raise ValueError(f"{name} must be between 0 and 1, got {rate}")
+
+
+def random_keep(x: Tensor, drop_rate: float) -> Tensor:
+    """A mask for `[B,T,heads,D]` that drops each token of each head with this probability."""
+    return torch.rand(x.shape[:3], device=x.device, dtype=torch.float32) >= drop_rate

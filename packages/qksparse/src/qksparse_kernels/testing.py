@@ -1,0 +1,69 @@
+"""Inputs and the accuracy check, shared by the tests and the benchmark."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from . import reference
+from ._shared.testing import assert_op_accurate
+from .ops import hash_sparse_attn, qk_sparse_attn
+
+
+def make_inputs(
+    batch: int,
+    tokens: int,
+    heads: int,
+    dim: int,
+    *,
+    kv_heads: int | None = None,
+    dtype: torch.dtype = torch.float32,
+    device: str = "cpu",
+    seed: int = 0,
+) -> tuple[list[Tensor], Tensor]:
+    """Return random `[q, k, v]` and an upstream gradient."""
+    generator = torch.Generator(device).manual_seed(seed)
+    q, k, v, grad_out = (
+        torch.randn(batch, tokens, h, dim, generator=generator, device=device, dtype=dtype)
+        for h in (heads, kv_heads or heads, kv_heads or heads, heads)
+    )
+    return [q, k, v], grad_out
+
+
+def random_masks(inputs: Sequence[Tensor], drop_rate: float | Tensor) -> list[Tensor]:
+    """Masks for q and k. The rate may differ by head."""
+    return [torch.rand(x.shape[:3], device=x.device) >= drop_rate for x in inputs[:2]]
+
+
+def random_buckets(inputs: Sequence[Tensor], count: int, lowest: int = 0) -> list[Tensor]:
+    """Buckets for q and k, from `lowest` up to `count`."""
+    return [torch.randint(lowest, count, x.shape[:3], device=x.device).int() for x in inputs[:2]]
+
+
+def assert_matches_definition(
+    inputs: Sequence[Tensor],
+    grad_out: Tensor,
+    labels: Sequence[Tensor],
+    *,
+    allow_self: bool = True,
+    scale: float | None = None,
+    cu_seqlens: Tensor | None = None,
+    atol: float = 0.0,
+) -> list[Tensor]:
+    """Hold the op for bool masks, or that for buckets, to the accuracy rule. Return its results."""
+    q_labels, k_labels = labels
+    are_masks = q_labels.dtype == torch.bool
+    q_bucket, k_bucket = (x.int() - 1 if are_masks else x for x in labels)
+    used = inputs[0].shape[-1] ** -0.5 if scale is None else scale
+
+    def op(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if are_masks:
+            return qk_sparse_attn(q, k, v, q_labels, k_labels, scale=scale, cu_seqlens=cu_seqlens)
+        return hash_sparse_attn(
+            q, k, v, q_bucket, k_bucket, scale=scale, allow_self=allow_self, cu_seqlens=cu_seqlens
+        )
+
+    def definition(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return reference.dense_attn(q, k, v, q_bucket, k_bucket, cu_seqlens, allow_self, used)
+
+    return assert_op_accurate(op, definition, dict(zip("qkv", inputs, strict=True)), grad_out, atol)

@@ -1,0 +1,70 @@
+"""What only a GPU shows: every config, production sizes, huge tensors, races and bounds."""
+
+import pytest
+import torch
+
+from qksparse_kernels import hash_sparse_attn, qk_sparse_attn, reference
+from qksparse_kernels._shared.testing import assert_same_but_for_rounding, output_and_gradients
+from qksparse_kernels.testing import (
+    assert_matches_definition,
+    make_inputs,
+    random_buckets,
+    random_masks,
+)
+
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("release_memory")]
+BF16 = {"dtype": torch.bfloat16, "device": "cuda"}
+
+
+@pytest.mark.parametrize("kv_heads", [1, 3])
+@pytest.mark.parametrize(
+    ("dim", "portable"),
+    [*[(dim, False) for dim in (16, 64, 104, 128, 200, 256)], (64, True), (128, True), (256, True)],
+)
+def test_every_config(monkeypatch, dim, portable, kv_heads):
+    if portable:
+        monkeypatch.setattr("qksparse_kernels._shared.flash.config.architecture", lambda: 80)
+    dtype = torch.float16 if dim == 104 else torch.bfloat16
+    inputs, grad_out = make_inputs(1, 3001, 3, dim, kv_heads=kv_heads, dtype=dtype, device="cuda")
+    assert_matches_definition(inputs, grad_out, random_masks(inputs, 0.3))
+    assert_matches_definition(inputs, grad_out, random_buckets(inputs, 5), allow_self=False)
+
+
+def test_many_packed_sequences():
+    offsets = torch.nn.functional.pad(torch.randint(0, 60, (150,)).cumsum(0), (1, 0))
+    inputs, grad_out = make_inputs(1, int(offsets[-1]) + 9, 3, 64, **BF16)
+    assert_matches_definition(
+        inputs, grad_out, random_buckets(inputs, 2), cu_seqlens=offsets.cuda()
+    )
+
+
+def test_the_papers_size_repeats_and_matches_the_chunked_reference():
+    inputs, grad_out = make_inputs(1, 16384, 6, 64, **BF16)
+    buckets = random_buckets(inputs, 16)
+    options = *reference.sort(*buckets, None, False), None, True, 0.125
+    saved = reference.forward(*inputs, *options)
+    expected = [saved[0], *reference.backward(grad_out, *inputs, *saved, *options)]
+    op = lambda *x: hash_sparse_attn(*x, *buckets)  # noqa: E731
+    first = output_and_gradients(op, inputs, grad_out)
+    assert_same_but_for_rounding(first, expected)
+    for _ in range(20):
+        again = output_and_gradients(op, inputs, grad_out)
+        assert all(torch.equal(again[i], first[i]) for i in (0, 2, 3))
+        assert_same_but_for_rounding(again, first)
+
+
+def test_past_2_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 44 * 2**30:
+        pytest.skip("needs 44 GiB of free GPU memory")
+    x = torch.randn(1026, 512, 64, 64, **BF16)
+    keep, _ = random_masks([x, x], 0.3)
+    assert x[:-1].numel() > 2**31
+    results = output_and_gradients(lambda *y: qk_sparse_attn(*y, keep, keep), [x] * 3, x)
+    last, keep = x[-1:], keep[-1:]
+    alone = output_and_gradients(lambda *y: qk_sparse_attn(*y, keep, keep), [last] * 3, last)
+    assert_same_but_for_rounding([result[-1:] for result in results], alone)
+
+
+def test_under_compute_sanitizer(sanitize):
+    names = "forward|backward|sort|ranges|compact_keys|compact_queries|scatter|lsh"
+    assert "ERROR SUMMARY: 0 errors" in sanitize(f"^({names})_kernel")

@@ -1,0 +1,59 @@
+"""The kernels without a GPU: interpreted for their numbers, compiled for their resources."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from qksparse_kernels._shared.testing import SHARED_MEMORY_LIMIT, subprocess_env
+from qksparse_kernels.testing import make_inputs, random_buckets
+
+kernels = pytest.importorskip("qksparse_kernels.kernels")
+compiling = pytest.importorskip("qksparse_kernels._shared.compiling")
+
+
+def launch_all(tokens, heads, kv_heads, dim, offsets=None):
+    inputs, grad_out = make_inputs(1, tokens, heads, dim, kv_heads=kv_heads, dtype=torch.bfloat16)
+    options = *kernels.sort(*random_buckets(inputs, 4), offsets, False), offsets, True, 0.1
+    kernels.backward(grad_out, *inputs, *kernels.forward(*inputs, *options), *options)
+    kernels.lsh(inputs[0], torch.ones(heads, dim, 2))
+
+
+def test_in_the_interpreter(run_pytest):
+    assert " passed" in run_pytest("-m", "interpreted and not gpu", TRITON_INTERPRET="1")
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("arch", "dim", "kv_heads"),
+    [(90, 64, 2), (90, 128, 1), (90, 256, 2), (80, 256, 1), (100, 24, 2)],
+)
+def test_every_config_compiles_and_fits(arch, dim, kv_heads):
+    with compiling.compile_only(arch) as compiled:
+        launch_all(256, 2, kv_heads, dim, torch.tensor([0, 256], dtype=torch.int32))
+    assert len({kernel.name for kernel in compiled}) == 8
+    for kernel in compiled:
+        assert kernel.shared_bytes <= SHARED_MEMORY_LIMIT[arch], kernel.name
+        if arch == 90 and dim <= 128 and kernel.name.startswith(("forward", "backward")):
+            assert "wgmma" in kernel.asm["ptx"], kernel.name
+
+
+@pytest.mark.compiles
+def test_new_lengths_and_head_counts_compile_nothing():
+    with compiling.compile_only(90) as compiled:
+        launch_all(256, 2, 2, 64, torch.tensor([0, 256], dtype=torch.int32))
+        first = {kernel.key for kernel in compiled}
+        for tokens, heads in ((1, 1), (77, 3), (1024, 16)):
+            launch_all(tokens, heads, heads, 64, torch.tensor([0, 1, tokens], dtype=torch.int32))
+    assert {kernel.key for kernel in compiled} == first
+
+
+def test_the_cpu_path_needs_no_triton():
+    program = (
+        "import sys; sys.modules['triton'] = None; import torch, qksparse_kernels as s;"
+        "x = torch.ones(1, 1, 1, 8); b = s.lsh_buckets(x, 2);"
+        "print(s.hash_sparse_attn(x, x, x, b, b).sum().item())"
+    )
+    output = subprocess.check_output([sys.executable, "-c", program], env=subprocess_env())
+    assert float(output) == 8
