@@ -30,6 +30,16 @@ def install_wheel(session: nox.Session, project: Path, extra: str, *others: str)
     session.install("--force-reinstall", "--no-deps", str(wheel))
 
 
+def requirements(*extras: str) -> list[str]:
+    """What all the packages need to run from the checkout, with those of their extras."""
+    needs = set()
+    for package in PACKAGES:
+        project = nox.project.load_toml(package / "pyproject.toml")["project"]
+        needs.update(project["dependencies"])
+        needs.update(*(project["optional-dependencies"].get(extra, []) for extra in extras))
+    return sorted(needs)
+
+
 def pytest(
     session: nox.Session, folder: Path, *args: str, env: dict[str, str] | None = None
 ) -> None:
@@ -42,7 +52,17 @@ def pytest(
 @nox.session
 def lint(session: nox.Session) -> None:
     """Run ruff on everything and mypy on the source."""
-    session.install(*LINTERS, TORCH, "numpy", "einops", "matplotlib", "hypothesis", "pytest")
+    session.install(
+        *LINTERS,
+        TORCH,
+        "numpy",
+        "einops",
+        "matplotlib",
+        "hypothesis",
+        "pytest",
+        "charset-normalizer",
+        "types-tqdm",
+    )
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     for project in PROJECTS:
@@ -72,41 +92,49 @@ for _project in PROJECTS:
 @nox.session(name="test-integration")
 def test_integration(session: nox.Session) -> None:
     """Test the packaging, and the packages together."""
-    needs = {
-        requirement
-        for package in PACKAGES
-        for requirement in nox.project.load_toml(package / "pyproject.toml")["project"][
-            "dependencies"
-        ]
-    }
-    session.install(
-        TORCH,
-        *sorted(needs),
-        "build",
-        "hatchling",
-        "hypothesis",
-        "nox",
-        "pytest-xdist",
-        "transformers>=5.17,<6",
-    )
+    tools = "build", "hatchling", "hypothesis", "nox", "pytest-xdist", "transformers>=5.17,<6"
+    session.install(TORCH, *requirements("demo"), *tools)
     pytest(session, ROOT / "tests_integration")
 
 
 @nox.session(default=False)
 def demo(session: nox.Session) -> None:
-    """Train a small language model. Its options follow `--`, such as `-- --text FILE`."""
-    package = ROOT / "packages" / "deltaformer"
-    install_wheel(session, package, "demo")
+    """Train a small model. Its options follow `--`, such as `-- --method hash`."""
+    needs = requirements("demo")
+    if not (
+        shutil.which("nvidia-smi") and {"dsa", "all"} & {x.split("=")[-1] for x in session.posargs}
+    ):
+        needs = [x for x in needs if not x.startswith(("tilelang", "apache-tvm"))]  # DSA's kernels
+    session.install(*needs)
     session.chdir(session.invoked_from)  # where a relative FILE was meant
-    session.run("python", str(package / "examples" / "demo.py"), *session.posargs)
+    session.run("python", str(ROOT / "examples" / "demo.py"), *session.posargs)
+
+
+@nox.session(default=False)
+def build(session: nox.Session) -> None:
+    """Make each sdist and wheel in dist/, or those of the folders named after `--`."""
+    known = {project.name: project for project in PROJECTS}
+    if unknown := set(session.posargs) - set(known):
+        session.error(f"no such folder: {', '.join(unknown)}. Choose from {', '.join(known)}")
+    session.install("build", "twine")
+    for name in session.posargs or known:
+        dist = ROOT / "dist" / name
+        shutil.rmtree(dist, ignore_errors=True)
+        session.run("python", "-m", "build", f"--outdir={dist}", str(known[name]), silent=True)
+        session.run("twine", "check", "--strict", *map(str, dist.iterdir()))
+
+
+@nox.session(name="bench-together", default=False)
+def bench_together(session: nox.Session) -> None:
+    """Time what needs several packages, on a GPU: DSA's step, a whole model, every op."""
+    session.install(*requirements("demo"))
+    session.run("python", str(ROOT / "tests_integration/benchmarks/bench.py"), *session.posargs)
 
 
 @nox.session(name="bench-dsa", default=False)
 def bench_dsa(session: nox.Session) -> None:
     """Time a whole DSA training step through both of its packages, on a GPU."""
-    for folder in ("mla-topk", "dsa-indexer"):
-        install_wheel(session, ROOT / "packages" / folder, "bench")
-    session.run("python", str(ROOT / "tests_integration/benchmarks/bench.py"), *session.posargs)
+    session.notify("bench-together", session.posargs or ["--suite=steps", "--suite=stages"])
 
 
 @nox.session(default=False)

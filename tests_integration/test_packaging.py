@@ -115,6 +115,19 @@ def test_a_clone_without_symlinks_fails_to_build(folder, tmp_path):
     assert "_shared" in child.stdout + child.stderr
 
 
+def test_all_the_wheels_share_one_environment(tmp_path):
+    wheels = [build(ROOT / "packages" / name, tmp_path / name, "wheel") for name in PACKAGES]
+    site, modules = tmp_path / "site", [module_of(name) for name in PACKAGES]
+    install(site, *wheels)
+    for order in (modules, modules[::-1]):  # every pair in both orders
+        program = f"import {', '.join(order)}; print({order[0]}.__file__)"
+        output = succeed(sys.executable, "-c", program, cwd=tmp_path, PYTHONPATH=str(site))
+        assert Path(output.strip()).is_relative_to(site)
+    program = "import test_one_model; test_one_model.test_every_layer_in_one_graph('cpu')"
+    path = os.pathsep.join([str(site), str(ROOT / "tests_integration")])
+    succeed(sys.executable, "-c", program, cwd=tmp_path, PYTHONPATH=path)
+
+
 def test_shared_installs_on_its_own(tmp_path):
     install(tmp_path / "site", ROOT / "shared")
     program = "import torch, attn_kernels_shared as s; print(s.get_abs_err(*torch.eye(2)))"

@@ -1,99 +1,24 @@
-"""Time one layer's DSA training step at DeepSeek-V3.2's sizes, through both packages, in bf16."""
+"""Benchmarks that need several packages: DSA's step, a whole model, and every op side by side."""
 
 import sys
-from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor
+ROOT = Path(__file__).resolve().parents[2]
+sys.path.extend(map(str, [*ROOT.glob("packages/*/src"), ROOT / "examples"]))
 
-sys.path.extend(map(str, Path(__file__).resolve().parents[2].glob("packages/*/src")))
+import dsa_step  # noqa: E402
+import every_op  # noqa: E402
+import whole_model  # noqa: E402
 
-from dsa_indexer_kernels import dense_indexer_kl_loss, indexer_kl_loss, indexer_topk
-from dsa_indexer_kernels.testing import make_inputs
-from mla_topk_kernels import attention_target, dense_attention_target, sparse_mla
-from mla_topk_kernels._shared import bench
-from mla_topk_kernels._shared.report import Row
-
-HEADS, TOPK = 128, 2048
-
-
-class Step:
-    """Random inputs, and the ways to take a step on them. Each gives the five gradients."""
-
-    def __init__(self, tokens: int) -> None:
-        new = partial(torch.randn, tokens, dtype=torch.bfloat16, device="cuda")
-        self.q, self.kv = new(HEADS, 576).requires_grad_(), new(576).requires_grad_()
-        self.grad_out = new(HEADS, 512)
-        self.indexer = make_inputs(tokens, 64, 128, dtype=torch.bfloat16, device="cuda")
-        for x in self.indexer:
-            x.requires_grad_()
-
-    def gradients(self, out: Tensor, loss: Tensor) -> tuple[Tensor, ...]:
-        leaves = self.q, self.kv, *self.indexer
-        return torch.autograd.grad((out, loss), leaves, (self.grad_out, None))
-
-    def sparse(self) -> tuple[Tensor, ...]:
-        indices, probs = indexer_topk(*self.indexer, TOPK)
-        out, lse = sparse_mla(self.q, self.kv, indices)
-        target = attention_target(self.q, self.kv, indices, lse)
-        return self.gradients(out, indexer_kl_loss(*self.indexer, indices, target, probs=probs))
-
-    def with_probe(self) -> tuple[Tensor, ...]:
-        indices, probs = indexer_topk(*self.indexer, TOPK)
-        probe = torch.empty_like(probs, requires_grad=True)
-        out, _ = sparse_mla(self.q, self.kv, indices, target_probe=probe)
-        *grads, mass = torch.autograd.grad(out, (self.q, self.kv, probe), self.grad_out)
-        loss = indexer_kl_loss(*self.indexer, indices, F.normalize(mass, p=1), probs=probs)
-        return *grads, *torch.autograd.grad(loss, self.indexer)
-
-    def warm_up(self) -> tuple[Tensor, ...]:
-        """The model is frozen in this stage, so only the indexer gets gradients."""
-
-        def target(queries: slice) -> Tensor:
-            return dense_attention_target(self.q, self.kv, queries=queries)
-
-        return torch.autograd.grad(dense_indexer_kl_loss(*self.indexer, target), self.indexer)
-
-    def stages(self) -> dict[str, float]:
-        select = partial(indexer_topk, *self.indexer, TOPK)
-        indices, probs = select()
-        attend = partial(sparse_mla, self.q, self.kv, indices)
-        out, lse = attend()
-        target = partial(attention_target, self.q, self.kv, indices, lse)
-        loss = partial(indexer_kl_loss, *self.indexer, indices, target(), probs=probs)
-        grad = partial(torch.autograd.grad, retain_graph=True)
-        calls = {
-            "select": select,
-            "attend": attend,
-            "target": target,
-            "loss": loss,
-            "attention's backward": partial(grad, out, (self.q, self.kv), self.grad_out),
-            "indexer's backward": partial(grad, loss(), self.indexer),
-        }
-        return {name: bench.median_ms(call) for name, call in calls.items()}
-
-
-def steps() -> Iterator[Row]:
-    for tokens in (8192, 32768):
-        step = Step(tokens)
-        bench.check("target_probe", step.with_probe()[1:], step.sparse()[1:])
-        calls = {"sparse": step.sparse, "sparse, with target_probe": step.with_probe}
-        if tokens == 8192:
-            calls["dense warm-up"] = step.warm_up
-        for name, call in calls.items():
-            figures = {"ms": bench.median_ms(call), "peak MiB": bench.peak_mib(call)}
-            yield {"case": f"T={tokens}", "implementation": name, **figures}
-
-
-def stages() -> Iterator[Row]:
-    for tokens in (8192, 32768):
-        yield {"case": f"T={tokens}", **Step(tokens).stages()}
-
+from mla_topk_kernels._shared import bench  # noqa: E402
 
 if __name__ == "__main__":
-    bench.main(
-        __file__, {"steps": steps, "stages": stages}, ("steps", "ms"), ["triton", "tilelang"]
-    )
+    suites = {
+        "steps": dsa_step.steps,
+        "stages": dsa_step.stages,
+        "context": dsa_step.context_parallel,
+        "model": whole_model.training_steps,
+        "scaling": every_op.scaling,
+        "host": every_op.host_times,
+    }
+    bench.main(__file__, suites, ("model", "ms"), ["triton", "tilelang"])
