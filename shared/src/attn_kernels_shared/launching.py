@@ -29,7 +29,8 @@ def _kind(value: Any) -> object:
     if isinstance(value, int):
         return type(value), value == 1, value % 16 == 0, -(2**31) <= value < 2**31
     if isinstance(value, tuple):  # a `View`, whose strides are all multiples of 16
-        return value[0].dtype, *[stride < 2**31 for stride in value[1:]]
+        x, batch, token, head = value
+        return x.dtype, batch < 2**31, token < 2**31, head < 2**31
     if hasattr(value, "block_shape"):  # a descriptor, of Triton or of Gluon
         return value.base.dtype, *value.block_shape
     return type(value)
@@ -73,5 +74,8 @@ class Launcher:
         )
         if (compiled := self._compiled.get(key)) is None:
             self._compiled[key] = self.kernel[(programs,)](*values, **kwargs, **_OPTIONS)
+        elif getattr(hook := triton.knobs.runtime.launch_enter_hook, "calls", hook):  # a profiler
+            compiled[(programs, 1, 1)](*values)
         else:
-            compiled[(programs, 1, 1)](*values, stream=driver.get_current_stream(device))
+            where = driver.get_current_stream(device), compiled.function, compiled.packed_metadata
+            compiled.run(programs, 1, 1, *where, None, None, None, *values)
