@@ -60,26 +60,23 @@ def by_query_head(indices: Tensor) -> Tensor:
     return indices.transpose(1, 2).repeat_interleave(RATIO, 1).contiguous()
 
 
-def flex(indices: Tensor, block_size: int) -> Callable[..., Tensor]:
-    """FlexAttention, uncompiled, with its mask built off the clock."""
+def flex(indices: Tensor) -> Callable[..., Tensor]:
+    """FlexAttention on blocks of 128, uncompiled, with its mask built off the clock."""
     blocks, slots = indices.shape[1], indices.shape[3]
     order = F.pad(by_query_head(indices), (0, blocks - slots))
     counts = torch.full_like(order[..., 0], slots)
-    mask = BlockMask.from_kv_blocks(0 * counts, order, counts, order, BLOCK_SIZE=block_size)
-    tiles = ("fwd_BLOCK_M", "fwd_BLOCK_N", "BLOCK_M1", "BLOCK_N1", "BLOCK_M2", "BLOCK_N2")
-    options = dict.fromkeys(tiles, block_size) if block_size < 128 else None
+    mask = BlockMask.from_kv_blocks(0 * counts, order, counts, order, BLOCK_SIZE=128)
 
     def attend(*qkv: Tensor) -> Tensor:
         by_head = (x.transpose(1, 2) for x in qkv)
-        out = flex_attention(*by_head, block_mask=mask, enable_gqa=True, kernel_options=options)
-        return out.transpose(1, 2)
+        return flex_attention(*by_head, block_mask=mask, enable_gqa=True).transpose(1, 2)
 
     return attend
 
 
 def composed(indices: Tensor) -> Callable[..., Tensor]:
     """The three branches from SDPA and FlexAttention. Selection too is off the clock."""
-    selected = flex(indices, 128)
+    selected = flex(indices)
 
     def dense(*qkv: Tensor) -> Tensor:
         by_head = (x.transpose(1, 2) for x in qkv)
@@ -128,7 +125,8 @@ def selected() -> Iterator[Row]:
         saved = reference.forward(*inputs, indices, *options)
         expected = [saved[0], *reference.backward(grad_out, None, *inputs, *saved, *options)]
         ours = partial(mosaic_sparse_attn, block_indices=indices, block_size=case.block_size)
-        for name, op in (("ours", ours), ("Flex", compiled(flex(indices, case.block_size)))):
+        peers = {"Flex": compiled(flex(indices))} if case.block_size == 128 else {}
+        for name, op in {"ours": ours, **peers}.items():
             bench.check(name, output_and_gradients(op, inputs, grad_out), expected)
             figures = measure(op, inputs, grad_out, case.flops())
             yield {"case": case.name, "implementation": name, **figures}
