@@ -62,6 +62,21 @@ def test_new_lengths_and_head_counts_compile_nothing():
     assert {kernel.key for kernel in compiled} == first
 
 
+@pytest.mark.parametrize("launch", [launch_mixture, launch_selected])
+def test_the_sums_hold_all_of_a_part_filled_block(launch, monkeypatch):
+    """The backward adds zeros for the tiles of a listed block that lie past the last token."""
+    rows = []
+    monkeypatch.setattr(
+        "mosaic_kernels._shared.launching.Launcher.__call__",
+        lambda *args, **named: rows.append(
+            named.get("padded") if named.get("parts_ptr") is not None else None
+        ),
+    )
+    with compiling.compile_only(90):
+        launch(100, 1, 64, 1024)
+    assert [padded for padded in rows if padded] == [1024]
+
+
 def test_the_cpu_path_needs_no_triton():
     program = (
         "import sys; sys.modules['triton'] = None; import torch, mosaic_kernels as m;"

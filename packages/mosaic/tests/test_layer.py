@@ -69,6 +69,15 @@ def test_loading_with_or_without_tables(device, saved_tables, own_tokens):
     torch.testing.assert_close(layer.state_dict(), source.to(device).state_dict())
 
 
+def test_loading_into_a_layer_on_the_meta_device():
+    source, _ = make_layer()
+    with torch.device("meta"):
+        layer = MosaicAttention(CONFIG, False)
+    layer.load_state_dict(source.state_dict(), assign=True)
+    x = torch.randn(TOKENS, 1, 96)
+    assert torch.equal(layer.to("cpu")(x), source(x))
+
+
 def test_half_a_table_or_another_width_is_refused():
     state = make_layer()[0].state_dict()
     with pytest.raises(RuntimeError, match="size mismatch"):

@@ -1,5 +1,6 @@
 """`attn_topk` and `mosaic_attn_func` on the CPU path, in the interpreter and on the GPU."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -53,6 +54,12 @@ def test_ragged_mixture(device, dtype, tokens, window, size, count, compress, gr
     if compress and count:
         inputs[3] -= 0.3  # weights are used as given, whatever their sign
     assert_mixture_matches_definition(inputs, grad_out, window, size, count, compress, grouping)
+
+
+def test_sizes_may_come_from_numpy(device, dtype):
+    inputs, _ = make_inputs(1, 70, 1, 64, dtype=dtype, device=device)
+    expected = mosaic_attn_func(*inputs, 32, 64, 1, False)
+    assert torch.equal(mosaic_attn_func(*inputs, *np.array([32, 64, 1]), False), expected)
 
 
 def test_inference_matches_training(device, dtype):

@@ -12,7 +12,9 @@ from mosaic_kernels.testing import assert_sparse_matches_definition, make_inputs
 pytestmark = pytest.mark.interpreted
 
 
-@pytest.mark.parametrize(("tokens", "block_size"), [(300, 128), (150, 64), (100, 48), (9, 16)])
+@pytest.mark.parametrize(
+    ("tokens", "block_size"), [(300, 128), (150, 64), (100, 48), (9, 16), (70, 512)]
+)
 def test_ragged_lengths(device, dtype, tokens, block_size):
     inputs, grad_out = make_inputs(2, tokens, 2, 64, kv_heads=1, dtype=dtype, device=device)
     indices = random_blocks(inputs[1], block_size, 2)

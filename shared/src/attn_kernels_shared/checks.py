@@ -3,6 +3,7 @@
 import math
 import warnings
 from numbers import Integral, Real
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -62,12 +63,13 @@ def check_head_size(name: str, x: Tensor, limit: int = 256) -> None:
         )
 
 
-def check_integer(name: str, value: object, *, least: int) -> None:
-    """Require an integer of at least `least`."""
+def check_integer(name: str, value: Any, *, least: int) -> int:
+    """Require an integer of at least `least`. Return it as Python's own, if it was NumPy's."""
     if isinstance(value, bool) or not isinstance(value, (int, Integral, torch.SymInt)):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
+    return cast(int, value if isinstance(value, (int, torch.SymInt)) else int(value))
 
 
 def check_values(holds: Tensor, message: str, values: Tensor) -> None:

@@ -54,7 +54,7 @@ def fill_readme(text: str, results: dict[str, Any], sweeps: Sequence[str] = ()) 
 
 
 def plot(rows: list[Row], column: str, title: str, path: Path) -> None:
-    """Draw one group of bars per case, on a logarithmic axis."""
+    """Draw one group of bars per case, on a logarithmic axis if they span a wide range."""
     from matplotlib.figure import Figure
 
     rows = [row for row in rows if column in row]
@@ -68,10 +68,12 @@ def plot(rows: list[Row], column: str, title: str, path: Path) -> None:
         bars = axes.barh(places, [row[column] for row in own], height, label=name)
         axes.bar_label(bars, [_cell(row[column]) for row in own], padding=2, fontsize=8)
     axes.set_yticks(range(len(cases)), cases)
-    axes.set(xscale="log", xlabel=f"{column} (log scale)", title=title)
+    axes.set(xlabel=column, title=title)
+    if max(row[column] for row in rows) > 20 * min(row[column] for row in rows):
+        axes.set(xscale="log", xlabel=f"{column} (log scale)")
     axes.margins(x=0.1, y=0.02)
     axes.invert_yaxis()
-    figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
+    figure.legend(loc="outside lower center", ncols=min(len(names), 3), frameon=False)
     figure.savefig(path, dpi=110)
 
 

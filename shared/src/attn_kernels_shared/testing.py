@@ -94,6 +94,22 @@ def subprocess_env(**overrides: str) -> dict[str, str]:
     return {**os.environ, "PYTHONPATH": path, **overrides}
 
 
+def random_qkv(
+    shape: tuple[int, int, int, int],
+    kv_heads: int | None,
+    dtype: torch.dtype,
+    generator: torch.Generator,
+) -> list[Tensor]:
+    """Gaussian q of this shape, k, v and an upstream gradient, on the generator's device."""
+    batch, tokens, heads, dim = shape
+    return [
+        torch.randn(
+            batch, tokens, h, dim, generator=generator, device=generator.device, dtype=dtype
+        )
+        for h in (heads, kv_heads or heads, kv_heads or heads, heads)
+    ]
+
+
 def random_indices(visible: Tensor, topk: int) -> Tensor:
     """For each query, up to `topk` distinct indices below `visible`, in random order, then -1."""
     slots = torch.arange(

@@ -80,6 +80,8 @@ class SphericalRoPE(nn.Module):
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
         """Let the tables follow `.to(device)`, but keep `.half()` from rounding them."""
         tables = {name: getattr(self, name) for name in ("cos_freqs", "sin_freqs")}
+        if self._anchor.is_meta:  # no state dict fills it, and PyTorch cannot move it from there
+            self._anchor = torch.empty(0, device="cpu")
         super()._apply(fn, recurse)
         for name, table in tables.items():
             if table is not None and getattr(self, name).dtype in checks.HALF_DTYPES:

@@ -15,11 +15,12 @@ from ._shared.sharding import is_dtensor, over_heads
 HeadGrouping = Literal["released", "gqa"]
 
 
-def check_block_size(name: str, size: int) -> None:
+def check_block_size(name: str, size: int) -> int:
     """Require a size that the kernels' tiles can divide."""
-    checks.check_integer(name, size, least=16)
+    size = checks.check_integer(name, size, least=16)
     if size % 16:
         raise ValueError(f"{name} must be a multiple of 16, got {size}")
+    return size
 
 
 def is_gqa(head_grouping: str) -> bool:
@@ -97,7 +98,7 @@ def mosaic_sparse_attn(
         TypeError, ValueError: For a wrong shape, dtype, device or size.
     """
     q, k, v = checks.prepare_qkv(q, k, v)
-    check_block_size("block_size", block_size)
+    block_size = check_block_size("block_size", block_size)
     batch, tokens, kv_heads, dim = k.shape
     blocks = (tokens + block_size - 1) // block_size
     checks.check_shape("block_indices", block_indices, "B N Hkv n", B=batch, N=blocks, Hkv=kv_heads)
@@ -138,7 +139,7 @@ def attn_topk(
     checks.check_same_device(q=q, k=k)
     checks.check_dtype("q", q, checks.scoring_dtypes(q))
     checks.check_dtype("k", k, checks.scoring_dtypes(k))
-    checks.check_integer("block_count", block_count, least=0)
+    block_count = checks.check_integer("block_count", block_count, least=0)
     return library.call_topk(q.detach(), k.detach(), block_count, is_gqa(head_grouping))
 
 
@@ -242,12 +243,12 @@ def mosaic_attn_func(
         TypeError, ValueError: For a wrong shape, dtype, device, size or option.
     """
     q, k, v = checks.prepare_qkv(q, k, v)
-    checks.check_integer("block_attn_size", block_attn_size, least=1)
+    block_attn_size = checks.check_integer("block_attn_size", block_attn_size, least=1)
     gqa, compress = is_gqa(head_grouping), not no_compression
     if block_attn_only:
         return _local(q, k, v, block_attn_size)
-    check_block_size("sparse_block_size", sparse_block_size)
-    checks.check_integer("sparse_block_count", sparse_block_count, least=0)
+    sparse_block_size = check_block_size("sparse_block_size", sparse_block_size)
+    sparse_block_count = checks.check_integer("sparse_block_count", sparse_block_count, least=0)
     sizes, select = (block_attn_size, sparse_block_size), sparse_block_count > 0
     weights = _share_out(_stacked_weights(weight_ba_cmp_slc, q), compress, select)
     # The fused kernels select among the heads that they see, which must then be whole groups.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import reference
-from ._shared.testing import assert_op_accurate
+from ._shared.testing import assert_op_accurate, random_qkv
 from .ops import hash_sparse_attn, qk_sparse_attn
 
 
@@ -23,10 +23,7 @@ def make_inputs(
 ) -> tuple[list[Tensor], Tensor]:
     """Return random `[q, k, v]` and an upstream gradient."""
     generator = torch.Generator(device).manual_seed(seed)
-    q, k, v, grad_out = (
-        torch.randn(batch, tokens, h, dim, generator=generator, device=device, dtype=dtype)
-        for h in (heads, kv_heads or heads, kv_heads or heads, heads)
-    )
+    q, k, v, grad_out = random_qkv((batch, tokens, heads, dim), kv_heads, dtype, generator)
     return [q, k, v], grad_out
 
 

@@ -15,9 +15,13 @@ from ..sizes import ceil_div
 from .config import LARGEST_TILE
 
 
-def padded_tokens(tokens: int) -> int:
-    """The rows of one head's sums or statistics. Any tile that starts within `tokens` fits."""
-    return (ceil_div(tokens, LARGEST_TILE) + 1) * LARGEST_TILE
+def padded_tokens(tokens: int, block_size: int | None = None) -> int:
+    """The rows of one head's sums or statistics.
+
+    Any tile that starts within `tokens` fits, and so does all of a part-filled listed block.
+    """
+    whole_blocks = ceil_div(tokens, block_size or 1) * (block_size or 1)
+    return ceil_div(max(tokens + LARGEST_TILE, whole_blocks), LARGEST_TILE) * LARGEST_TILE
 
 
 @gluon.constexpr_function

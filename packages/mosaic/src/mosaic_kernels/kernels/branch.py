@@ -39,7 +39,8 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Launch the backward pass. See `reference.backward`."""
     grad_out, q, k, v = map(addressable, (grad_out, q, k, v))
-    inputs = grad_out, statistics(grad_out, grad_lse, out, lse), q, k, v, scale
+    own = statistics(grad_out, grad_lse, out, lse, None if lists is None else block_size)
+    inputs = grad_out, own, q, k, v, scale
     if lists is None:
         sums = accumulate(*inputs, window=block_size)
     else:

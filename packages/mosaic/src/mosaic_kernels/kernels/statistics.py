@@ -40,10 +40,16 @@ def statistics_kernel(
     flash.store_statistics(statistics_ptr, batch * heads + head, token, padded, lse, delta)
 
 
-def statistics(grad_out: Tensor, grad_lse: Tensor | None, out: Tensor, lse: Tensor) -> Tensor:
-    """Return `[B,H,2,padded]`, from an addressable `grad_out`."""
+def statistics(
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    out: Tensor,
+    lse: Tensor,
+    block_size: int | None = None,
+) -> Tensor:
+    """Return `[B,H,2,padded]`, from an addressable `grad_out`. Windows have no `block_size`."""
     batch, tokens, heads, dim = out.shape
-    result = lse.new_empty(batch, heads, 2, flash.padded_tokens(tokens))
+    result = lse.new_empty(batch, heads, 2, flash.padded_tokens(tokens, block_size))
     rows = config.streaming_rows(dim)
     statistics_kernel(
         batch * heads * ceil_div(tokens, rows),

@@ -93,7 +93,7 @@ def ungate(
     writes_all = count == 2 and compressed is not None
     result = Ungated(
         branches.new_empty(count * batch, tokens, heads, dim),
-        lse.new_empty(count * batch, heads, 2, flash.padded_tokens(tokens)),
+        lse.new_empty(count * batch, heads, 2, flash.padded_tokens(tokens, block_size)),
         None if compressed is None else torch.empty_like(compressed),
         (weights.new_empty if writes_all else weights.new_zeros)(weights.shape),
     )
