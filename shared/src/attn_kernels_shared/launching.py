@@ -61,10 +61,8 @@ class Launcher:
         if not self._names:
             self.kernel[(programs,)](*args, **kwargs)
             return
-        values, driver = (
-            [*args, *map(kwargs.pop, self._names[len(args) :])],
-            triton.runtime.driver.active,
-        )
+        values = [*args, *map(kwargs.pop, self._names[len(args) :])]
+        driver = triton.runtime.driver.active
         device = driver.get_current_device()
         key = (
             device,

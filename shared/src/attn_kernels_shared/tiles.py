@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .launching import Launcher
+from .sizes import ceil_div
 
 MAX_INTERLEAVE = 64
 
@@ -135,7 +136,7 @@ def prepare_tiles(
     """
     tokens, sequences = x.shape[1], count_sequences(x, offsets)
     if offsets is None:
-        slots = sequences * -(-tokens // tile_size)
+        slots = sequences * ceil_div(tokens, tile_size)
     else:
         slots = tokens // tile_size + sequences
     table = torch.empty(slots, len(Tile._fields), dtype=torch.int32, device=x.device)

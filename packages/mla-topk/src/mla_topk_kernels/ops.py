@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from . import library
+from . import library, reference
 from ._shared import checks
 from ._shared.dispatch import precise_dtype
 from ._shared.offsets import prepare_key_ranges, prepare_slots, with_a_row
@@ -170,9 +170,7 @@ def attention_target(
     """
     if not (normalize and is_dtensor(q)):
         return _target(q, kv, indices, lse, offsets, key_ranges, sm_scale, bool(normalize))
-    mass = _target(q, kv, indices, lse, offsets, key_ranges, sm_scale, False)
-    total = mass.sum(1, keepdim=True)
-    return mass / total.masked_fill(total == 0, 1)
+    return reference.normalized(_target(q, kv, indices, lse, offsets, key_ranges, sm_scale, False))
 
 
 @torch.no_grad()

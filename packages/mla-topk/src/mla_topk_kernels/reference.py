@@ -43,7 +43,8 @@ def _probabilities(scores: Tensor, lse: Tensor) -> Tensor:
     return (scores - lse.masked_fill(lse.isneginf(), math.inf)[..., None]).exp()
 
 
-def _normalized(mass: Tensor) -> Tensor:
+def normalized(mass: Tensor) -> Tensor:
+    """Divide each row by its sum. An empty row stays zero."""
     total = mass.sum(-1, keepdim=True)
     return mass / total.masked_fill(total == 0, 1)
 
@@ -54,7 +55,7 @@ def masked_target(
     """Each slot's probability, summed over heads."""
     mass = _probabilities(_masked_scores(q, kv, rows, scale), lse).sum(1)
     mass = F.pad(mass, (0, 1)).gather(1, rows)
-    return _normalized(mass) if normalize else mass
+    return normalized(mass) if normalize else mass
 
 
 def _gathered(
@@ -141,4 +142,4 @@ def target(
     for chunk, rows, _, scores in _gathered(q, kv, indices, key_ranges, scale):
         own = _probabilities(scores, lse[chunk]).sum(1)
         mass[chunk, : rows.shape[1]] = own.masked_fill(rows == len(kv), 0)
-    return _normalized(mass) if normalize else mass
+    return normalized(mass) if normalize else mass

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ._shared import masked_attention
 from ._shared.dispatch import precise_dtype
+from ._shared.sizes import ceil_div
 
 # (q, k, v, block_indices, block_size, scale) to (out, lse). Without indices, each block of queries
 # attends to itself, which makes the blocks windows.
@@ -103,7 +104,7 @@ def _chunks(
     A key is a row of `_key_rows`. An ignored one is its last row, of zeros.
     """
     (batch, tokens, heads, _), kv_heads, device = q.shape, k.shape[2], q.device
-    offset, blocks = torch.arange(block_size, device=device), -(-tokens // block_size)
+    offset, blocks = torch.arange(block_size, device=device), ceil_div(tokens, block_size)
     if lists is None:
         lists = repeat(torch.arange(blocks, device=device), "n -> b n j 1", b=batch, j=kv_heads)
     first_row = torch.arange(batch * kv_heads, device=device).view(batch, 1, kv_heads, 1) * tokens

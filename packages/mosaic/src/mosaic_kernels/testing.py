@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import reference
+from ._shared.sizes import ceil_div
 from ._shared.testing import assert_op_accurate, random_qkv
 from .ops import HeadGrouping, mosaic_attn_func, mosaic_sparse_attn
 
@@ -30,7 +31,7 @@ def make_inputs(
 
 def random_blocks(k: Tensor, block_size: int, count: int, popular: int = 0) -> Tensor:
     """Distinct random blocks for each row. Everyone chooses the first `popular`."""
-    blocks = -(-k.shape[1] // block_size)
+    blocks = ceil_div(k.shape[1], block_size)
     scores = torch.rand(k.shape[0], blocks, k.shape[2], blocks, device=k.device)
     scores[..., :popular] += 1
     return scores.topk(min(count, blocks)).indices.int()

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._shared.sizes import ceil_div
 from .._shared.tiles import Tile, count_sequences, prepare_tiles, read_tile
 from .config import chains_at_once
 
@@ -29,7 +30,7 @@ class Schedule:
         if block not in self._tables:
             (_, tokens, heads, dim), offsets = self._q.shape, self._offsets
             length = tokens if offsets is None else tokens // max(1, offsets.shape[0] - 1)
-            interleave = -(-chains_at_once(length, dim) // heads)
+            interleave = ceil_div(chains_at_once(length, dim), heads)
             self._tables[block] = prepare_tiles(
                 self._q, block, offsets=offsets, lengths=self._lengths, interleave=interleave
             )

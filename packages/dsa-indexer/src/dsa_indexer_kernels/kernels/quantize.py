@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shared.launching import Launcher
+from .._shared.sizes import ceil_div
 from .._shared.tilelang_tools import packed
 from .config import power_of_two, tile_channels
 
@@ -47,7 +48,7 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
     rounded = x.new_empty(*x.shape[:-1], rotated, dtype=torch.float8_e4m3fn)
     scale = x.new_empty(x.shape[:-1], dtype=torch.float32)
     quantize_kernel(
-        -(-scale.numel() // _ROWS),
+        ceil_div(scale.numel(), _ROWS),
         x_ptr=packed(x),
         rounded_ptr=rounded,
         scale_ptr=scale,

@@ -13,6 +13,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .._shared.launching import Launcher
+from .._shared.sizes import ceil_div
 from .config import power_of_two, score_config, tile_channels
 
 
@@ -104,9 +105,9 @@ def score(
     config = score_config(channels * q.element_size())
     padded_heads = power_of_two(heads, 16)
     queries = config.columns // padded_heads
-    runs = -(-k.shape[0] // config.keys_per_program)
+    runs = ceil_div(k.shape[0], config.keys_per_program)
     score_kernel(
-        -(-len(slab) // queries) * runs,
+        ceil_div(len(slab), queries) * runs,
         q_ptr=q,
         weights_ptr=weights,
         k_desc=TensorDescriptor(k, list(k.shape), [dim, 1], [config.key_block, channels]),

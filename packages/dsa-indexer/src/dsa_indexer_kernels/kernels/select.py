@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._shared import tilelang_tools as tools
+from .._shared.sizes import ceil_div
 from .._shared.tilelang_tools import packed
 from . import config
 from .score import score
@@ -61,9 +62,9 @@ def topk(
     """Launch the selection. See `reference.topk`."""
     q, weights, k, key_ranges = map(packed, (q, weights, k, key_ranges))
     k_scale = None if k_scale is None else packed(k_scale)
-    tokens, width = q.shape[0], -(-k.shape[0] // 8) * 8
-    slabs = -(-tokens // max(1, config.SCRATCH_BYTES // (4 * width)))
-    scores = q.new_empty(-(-tokens // slabs), width, dtype=torch.float32)
+    tokens, width = q.shape[0], ceil_div(k.shape[0], 8) * 8
+    slabs = ceil_div(tokens, max(1, config.SCRATCH_BYTES // (4 * width)))
+    scores = q.new_empty(ceil_div(tokens, slabs), width, dtype=torch.float32)
     indices, probs = key_ranges.new_empty(tokens, count), scores.new_empty(tokens, count)
     select = tools.build(select_kernel, tools.gpu_of(q), config.select_capacity(count))
     for first in range(0, tokens, len(scores)):
