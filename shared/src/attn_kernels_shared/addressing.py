@@ -26,7 +26,7 @@ class Descriptor(TensorDescriptor):
 def addressable(x: Tensor) -> Tensor:
     """Return `x`, or a copy if its rows are not the 16-byte aligned runs a descriptor needs."""
     *outer, inner = x.stride()
-    aligned = math.gcd(x.data_ptr(), math.gcd(*outer) * x.element_size()) % 16 == 0
+    aligned = (x.data_ptr() | math.gcd(*outer) * x.itemsize) % 16 == 0
     if aligned and inner == 1 and 0 not in outer:
         return x
     return x.clone(memory_format=torch.contiguous_format)
@@ -56,7 +56,7 @@ class View(NamedTuple):
 
 def view(x: Tensor) -> View:
     """Pass an addressable `x` to a kernel."""
-    (batch, token, head, _), size = x.stride(), x.element_size()
+    (batch, token, head, _), size = x.stride(), x.itemsize
     return View(x, batch * size, token * size, head * size)
 
 

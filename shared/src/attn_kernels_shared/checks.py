@@ -20,8 +20,11 @@ def check_shape(name: str, x: object, layout: str, **sizes: int) -> None:
     axes = layout.split()
     if not isinstance(x, Tensor):
         raise TypeError(f"{name} must be a tensor [{', '.join(axes)}], got {type(x).__name__}")
-    wanted = [int(axis) if axis.isdigit() else sizes.get(axis) for axis in axes]
-    if x.ndim != len(axes) or any(n is not None and x.shape[i] != n for i, n in enumerate(wanted)):
+    fits = x.ndim == len(axes)
+    for axis, size in zip(axes, x.shape, strict=False):
+        if axis in sizes or axis.isdigit():
+            fits = fits and size == (sizes[axis] if axis in sizes else int(axis))
+    if not fits:
         needed = ", ".join(f"{axis}={sizes[axis]}" if axis in sizes else axis for axis in axes)
         raise ValueError(f"{name} must have shape [{needed}], got {list(x.shape)}")
 
@@ -39,10 +42,12 @@ def scoring_dtypes(x: Tensor) -> tuple[torch.dtype, ...]:
 
 def check_same_device(**tensors: Tensor | None) -> None:
     """Require all the tensors that are given to be on the first one's device."""
-    (first, lead), *others = [(name, x) for name, x in tensors.items() if x is not None]
-    for name, x in others:
-        if x.device != lead.device:
-            raise ValueError(f"{name} must be on {first}'s device, {lead.device}, got {x.device}")
+    first, device = "", None
+    for name, x in tensors.items():
+        if x is not None and device is None:
+            first, device = name, x.device
+        elif x is not None and x.device != device:
+            raise ValueError(f"{name} must be on {first}'s device, {device}, got {x.device}")
 
 
 def check_head_groups(heads: int, kv_heads: int) -> None:
@@ -97,7 +102,7 @@ def to_working_dtype(**tensors: Tensor) -> list[Tensor]:
     first, lead = next(iter(tensors.items()))
     for name, x in tensors.items():
         check_dtype(name, x, FLOAT_DTYPES)
-    device = lead.device.type
+    device = "cuda" if lead.is_cuda else lead.device.type
     if device not in ("cpu", "cuda", "meta"):
         raise ValueError(f"{first} must be on the CPU or a CUDA device, got {lead.device}")
     if device != "meta" and torch.is_autocast_enabled(device):

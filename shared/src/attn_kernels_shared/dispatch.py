@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache
 from importlib import import_module
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,15 +53,25 @@ def is_plain_eager(*tensors: Tensor) -> bool:
     )
 
 
+_import = cache(import_module)
+
+
 @contextmanager
-def implementation(package: str, x: Tensor, use_kernels: bool) -> Iterator[ModuleType]:
+def _giving(module: ModuleType, setting: AbstractContextManager[Any]) -> Iterator[ModuleType]:
+    with setting:
+        yield module
+
+
+def implementation(
+    package: str, x: Tensor, use_kernels: bool
+) -> AbstractContextManager[ModuleType]:
     """Give a package's `kernels` or its `reference`, set up to run on x's device.
 
     The kernels are imported on first use, so the CPU path needs neither Triton nor TileLang.
     """
-    if use_kernels:
-        with torch.cuda.device_of(x):
-            yield import_module(f"{package}.kernels")
-    else:
-        with torch.autocast("cpu", enabled=False):
-            yield import_module(f"{package}.reference")
+    if not use_kernels:
+        return _giving(_import(f"{package}.reference"), torch.autocast("cpu", enabled=False))
+    kernels = _import(f"{package}.kernels")
+    if x.is_cuda and x.get_device() != torch.cuda.current_device():
+        return _giving(kernels, torch.cuda.device_of(x))
+    return nullcontext(kernels)

@@ -22,18 +22,27 @@ def architecture() -> int:
     return _architecture_of(triton.runtime.driver.active.get_current_device())
 
 
-def _kind(value: Any) -> object:
-    """All that Triton may compile into a kernel about an argument that is not a constexpr."""
-    if isinstance(value, Tensor):
-        return value.dtype, value.data_ptr() % 16 == 0
-    if isinstance(value, int):
-        return type(value), value == 1, value % 16 == 0, -(2**31) <= value < 2**31
-    if isinstance(value, tuple):  # a `View`, whose strides are all multiples of 16
-        x, batch, token, head = value
-        return x.dtype, batch < 2**31, token < 2**31, head < 2**31
-    if hasattr(value, "block_shape"):  # a descriptor, of Triton or of Gluon
-        return value.base.dtype, *value.block_shape
-    return type(value)
+def _kinds(values: list[Any], places: list[int]) -> list[object]:
+    """All that Triton may compile into a kernel about some arguments that are not constexprs.
+
+    Tensors among them are replaced by their addresses, which spares the driver a look-up each.
+    """
+    kinds: list[object] = []
+    for place in places:
+        value = values[place]
+        if issubclass(type(value), Tensor):  # `isinstance` is slow for what is no tensor
+            values[place] = address = value.data_ptr()
+            kinds.append((value.dtype, address % 16 == 0))
+        elif isinstance(value, tuple):  # a `View`, whose strides are all multiples of 16
+            x, batch, token, head = value
+            kinds.append((x.dtype, batch < 2**31, token < 2**31, head < 2**31))
+        elif isinstance(value, int):
+            kinds.append((type(value), value == 1, value % 16 == 0, -(2**31) <= value < 2**31))
+        elif hasattr(value, "block_shape"):  # a descriptor, of Triton or of Gluon
+            kinds.append((value.base.dtype, *value.block_shape))
+        else:
+            kinds.append(type(value))
+    return kinds
 
 
 class Launcher:
@@ -62,18 +71,14 @@ class Launcher:
             self.kernel[(programs,)](*args, **kwargs)
             return
         values = [*args, *map(kwargs.pop, self._names[len(args) :])]
-        driver = triton.runtime.driver.active
+        driver, raw = triton.runtime.driver.active, values.copy()
         device = driver.get_current_device()
-        key = (
-            device,
-            *kwargs.items(),
-            *[values[i] for i in self._constants],
-            *[_kind(values[i]) for i in self._specialised],
-        )
+        constants = map(values.__getitem__, self._constants)
+        key = device, *kwargs.items(), *constants, *_kinds(raw, self._specialised)
         if (compiled := self._compiled.get(key)) is None:
             self._compiled[key] = self.kernel[(programs,)](*values, **kwargs, **_OPTIONS)
         elif getattr(hook := triton.knobs.runtime.launch_enter_hook, "calls", hook):  # a profiler
             compiled[(programs, 1, 1)](*values)
         else:
             where = driver.get_current_stream(device), compiled.function, compiled.packed_metadata
-            compiled.run(programs, 1, 1, *where, None, None, None, *values)
+            compiled.run(programs, 1, 1, *where, None, None, None, *raw)

@@ -38,13 +38,13 @@ def with_shortcut(
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
         function: Any = type(body.__name__, (torch.autograd.Function,), methods)
-        recorded = function.apply
+        recorded = super(torch.autograd.Function, function).apply  # past its work for functorch
 
     def call(*inputs: Any) -> Any:
         tensors = [x for x in inputs if isinstance(x, Tensor)]
         if not is_plain_eager(*tensors):
             return operator(*inputs)
-        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
             return recorded(*inputs)
         return body(*inputs)
 

@@ -13,6 +13,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 SUMMED = "summed"
 """In the place of a result's head axis: the result is a sum over heads, and is all-reduced."""
 
+_PLAIN = Tensor, int, float, bool, type(None)  # quicker to rule out than to ask
+
 
 def is_dtensor(x: object) -> bool:
     """Tell without importing `torch.distributed`, which is slow and may be missing."""
@@ -42,7 +44,7 @@ def over_heads(results: Any, **axes: int) -> Callable[[Function], Function]:
         @wraps(op)
         def call(*args: Any, **kwargs: Any) -> Any:
             for value in (*args, *kwargs.values()):
-                if is_dtensor(value):
+                if type(value) not in _PLAIN and is_dtensor(value):
                     arguments = dict(zip(names[: len(args)], args, strict=True), **kwargs)
                     return _call_locally(op, names[0], arguments, axes, results)
             return op(*args, **kwargs)

@@ -28,7 +28,12 @@ class Gpu(NamedTuple):
 
 
 def gpu_of(x: Tensor) -> Gpu:
-    properties = torch.cuda.get_device_properties(x.device)
+    return _gpu_at(x.get_device())
+
+
+@cache
+def _gpu_at(index: int) -> Gpu:
+    properties = torch.cuda.get_device_properties(index)
     arch = 10 * properties.major + properties.minor
     return Gpu(arch, arch == 90, properties.multi_processor_count)
 
@@ -67,7 +72,7 @@ def dtype_name(x: Tensor) -> str:
 
 def packed(x: Tensor) -> Tensor:
     """Return `x` contiguous and aligned for 16-byte copies, without a copy if it already is."""
-    x = x.detach()
+    x = x.detach() if x.requires_grad else x
     if x.is_contiguous() and x.data_ptr() % 16 == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)
