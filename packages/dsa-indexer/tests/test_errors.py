@@ -1,5 +1,6 @@
 """Bad input is refused with a message that names it."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -20,7 +21,7 @@ indices, probs = indexer_topk(q, weights, k, 3)
         ({"k": k[:, :8]}, ValueError, r"k must have shape \[S, D=16\]"),
         ({"k": k[:5]}, ValueError, "key_ranges is needed"),
         ({"k": k.half()}, TypeError, "k must have q's dtype"),
-        ({"topk": -1}, ValueError, "topk must be from 0"),
+        ({"topk": -1}, ValueError, "topk must be at least 0"),
         ({"topk": 2.0}, TypeError, "topk must be an int"),
         ({"offsets": torch.tensor([0, 4, 2])}, ValueError, "offsets must start at 0"),
         ({"q": q8, "k": k8}, TypeError, "need q_scale and k_scale"),
@@ -49,8 +50,19 @@ def test_bad_losses():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("heads", "dim", "topk", "message"),
-    [(129, 16, 4, "128 heads"), (2, 264, 4, "to 256, got 264"), (2, 16, 8193, "to 8192, got 8193")],
+    [
+        (129, 16, 4, "128 heads"),
+        (2, 264, 4, "to 256, got 264"),
+        (2, 16, 8193, "at most 8192 .* got 8193"),
+    ],
 )
 def test_gpu_limits(heads, dim, topk, message):
     with pytest.raises(ValueError, match=message):
         indexer_topk(*make_inputs(4, heads, dim, dtype=torch.bfloat16, device="cuda"), topk)
+
+
+def test_sizes_may_come_from_numpy():
+    assert torch.equal(indexer_topk(q, weights, k, np.int64(3))[0], indices)
+    target = lambda part: torch.ones(len(q), len(k))[part]  # noqa: E731
+    losses = [dense_indexer_kl_loss(q, weights, k, target, slice_size=n) for n in (np.int32(2), 2)]
+    assert torch.equal(*losses)

@@ -8,7 +8,11 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from dsa_indexer_kernels import dense_indexer_kl_loss, indexer_kl_loss, indexer_topk, library
-from dsa_indexer_kernels._shared.testing import capture, no_host_sync, output_and_gradients
+from dsa_indexer_kernels._shared.testing import (
+    assert_replays,
+    deterministic,
+    output_and_gradients,
+)
 from dsa_indexer_kernels.testing import make_inputs
 
 
@@ -66,22 +70,12 @@ def test_checkpointing(device, dtype, op):
 @pytest.mark.gpu
 @each_op
 def test_no_sync_and_cuda_graphs(op):
-    inputs, results = make_inputs(50, 5, 40, dtype=torch.bfloat16, device="cuda"), []
-    run(op, inputs)
-    with no_host_sync():
-        run(op, inputs)
-    graph = capture(lambda: results.extend(run(op, inputs)))
-    inputs[0].normal_()
-    graph.replay()
-    assert_close(results, run(op, inputs))
+    inputs = make_inputs(50, 5, 40, dtype=torch.bfloat16, device="cuda")
+    assert_replays(lambda: run(op, inputs), inputs[0], assert_close)
 
 
 @pytest.mark.gpu
 def test_the_backward_refuses_deterministic_mode():
     inputs = make_inputs(50, 5, 40, dtype=torch.bfloat16, device="cuda")
-    torch.use_deterministic_algorithms(True)
-    try:
-        with pytest.raises(RuntimeError, match=r"indexer's backward .* deterministic"):
-            run(step, inputs)
-    finally:
-        torch.use_deterministic_algorithms(False)
+    with deterministic(), pytest.raises(RuntimeError, match=r"indexer's backward .* deterministic"):
+        run(step, inputs)

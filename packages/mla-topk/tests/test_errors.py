@@ -1,5 +1,6 @@
 """Bad input is refused with a message that names it."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -63,3 +64,8 @@ def test_bad_arguments_of_the_other_calls():
 def test_gpu_limits(dim, dim_v, dtype, message):
     with pytest.raises((TypeError, ValueError), match=message):
         sparse_mla(*make_inputs(4, 1, 2, dim, dtype=dtype, device="cuda")[:3], dim_v=dim_v)
+
+
+def test_sizes_may_come_from_numpy():
+    expected = sparse_mla(q, kv, indices, dim_v=8)[0]
+    assert torch.equal(sparse_mla(q, kv, indices, dim_v=np.int64(8))[0], expected)

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from mla_topk_kernels import attention_target, dense_attention_target, library, sparse_mla
-from mla_topk_kernels._shared.testing import capture, no_host_sync
+from mla_topk_kernels._shared.testing import assert_replays, deterministic, no_host_sync
 from mla_topk_kernels.testing import make_inputs, results_of
 
 
@@ -71,24 +71,16 @@ def test_the_target_has_no_gradient():
 def test_no_sync_and_cuda_graphs():
     x, sink = make(100, torch.bfloat16, "cuda"), torch.randn(5, device="cuda")
     offsets = torch.tensor([0, 20, 85])
-    results_of(partial(step, indices=x.indices, offsets=offsets), x, sink)
+    op = partial(step, indices=x.indices, offsets=offsets.cuda())
+    assert_replays(partial(results_of, op, x, sink), x.q, assert_close)
     with no_host_sync():
         results_of(partial(step, indices=x.indices, offsets=offsets), x, sink)
-    op, results = partial(step, indices=x.indices, offsets=offsets.cuda()), []
-    graph = capture(lambda: results.extend(results_of(op, x, sink)))
-    for _ in range(2):
-        x.q.normal_()
-        graph.replay()
-        assert_close(results, results_of(op, x, sink))
 
 
 @pytest.mark.gpu
 def test_only_the_backward_refuses_deterministic_mode():
     q, kv, indices, *_ = make(50, torch.bfloat16, "cuda")
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic():
         out, _ = sparse_mla(q.requires_grad_(), kv, indices, dim_v=32)
         with pytest.raises(RuntimeError, match="deterministic implementation"):
             out.sum().backward()
-    finally:
-        torch.use_deterministic_algorithms(False)

@@ -8,9 +8,9 @@ from torch.utils.checkpoint import checkpoint
 
 from mosaic_kernels import attn_topk, library, mosaic_attn_func, mosaic_sparse_attn
 from mosaic_kernels._shared.testing import (
+    assert_replays,
     assert_same_but_for_rounding,
-    capture,
-    no_host_sync,
+    deterministic,
     output_and_gradients,
 )
 from mosaic_kernels.testing import make_inputs, random_blocks
@@ -82,26 +82,16 @@ def test_checkpointing(device, dtype, reentrant):
 @pytest.mark.gpu
 def test_no_sync_and_cuda_graphs():
     inputs, grad_out = make(300, torch.bfloat16, "cuda")
-    step, results = partial(output_and_gradients, both_ops, inputs, grad_out), []
-    with no_host_sync():
-        step()
-    graph = capture(lambda: results.extend(step()))
-    for _ in range(2):
-        inputs[0].normal_()
-        graph.replay()
-        assert_same_but_for_rounding(results, step())
+    assert_replays(partial(output_and_gradients, both_ops, inputs, grad_out), inputs[0])
 
 
 @pytest.mark.gpu
 def test_the_backward_refuses_to_promise_determinism():
     inputs, grad_out = make(100, torch.bfloat16, "cuda")
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic():
         assert torch.equal(both_ops(*inputs), both_ops(*inputs))
         with pytest.raises(RuntimeError, match="deterministic"):
             output_and_gradients(both_ops, inputs, grad_out)
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 def test_a_second_derivative_raises():

@@ -8,8 +8,9 @@ from torch.utils.checkpoint import checkpoint
 
 from qksparse_kernels import hash_sparse_attn, library, lsh_buckets, qk_sparse_attn
 from qksparse_kernels._shared.testing import (
+    assert_replays,
     assert_same_but_for_rounding,
-    capture,
+    deterministic,
     no_host_sync,
     output_and_gradients,
 )
@@ -79,28 +80,19 @@ def test_checkpointing(device, dtype, reentrant):
 @pytest.mark.gpu
 def test_no_sync_and_cuda_graphs():
     inputs, grad_out = make(300, torch.bfloat16, "cuda")
-    op, results = partial(both_ops, offsets=torch.tensor([0, 100, 290], device="cuda")), []
-    step = partial(output_and_gradients, op, inputs, grad_out)
+    op = partial(both_ops, offsets=torch.tensor([0, 100, 290], device="cuda"))
+    assert_replays(partial(output_and_gradients, op, inputs, grad_out), inputs[0])
     with no_host_sync():
-        step()
         both_ops(*inputs, offsets=torch.tensor([0, 300]))
-    graph = capture(lambda: results.extend(step()))
-    for _ in range(2):
-        inputs[0].normal_()
-        graph.replay()
-        assert_same_but_for_rounding(results, step())
 
 
 @pytest.mark.gpu
 def test_the_backward_refuses_to_promise_determinism():
     inputs, grad_out = make(100, torch.bfloat16, "cuda")
-    torch.use_deterministic_algorithms(True)
-    try:
+    with deterministic():
         assert torch.equal(both_ops(*inputs), both_ops(*inputs))
         with pytest.raises(RuntimeError, match="deterministic"):
             output_and_gradients(both_ops, inputs, grad_out)
-    finally:
-        torch.use_deterministic_algorithms(False)
 
 
 def test_a_second_derivative_raises():

@@ -15,17 +15,23 @@ SHARED_MEMORY_LIMIT = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 
 
 @contextmanager
+def deterministic(warn_only: bool = False) -> Iterator[None]:
+    """Require deterministic algorithms for a while."""
+    enabled = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=warn_only)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(enabled, warn_only=only_warned)
+
+
+@contextmanager
 def nan_filled_buffers() -> Iterator[None]:
     """Make `torch.empty` and its kin give NaN, so that an element never written shows."""
-    enabled = torch.are_deterministic_algorithms_enabled()
-    warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-    torch.use_deterministic_algorithms(True, warn_only=True)  # PyTorch fills in this mode only
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*deterministic.*")
-            yield
-    finally:
-        torch.use_deterministic_algorithms(enabled, warn_only=warn_only)
+    with deterministic(warn_only=True), warnings.catch_warnings():  # PyTorch fills in this mode
+        warnings.filterwarnings("ignore", ".*deterministic.*")
+        yield
 
 
 @contextmanager
@@ -83,6 +89,22 @@ def capture(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
     with torch.cuda.graph(graph):
         step()
     return graph
+
+
+def assert_replays(
+    step: Callable[[], Sequence[Tensor]],
+    changing: Tensor,
+    compare: Callable[[Sequence[Tensor], Sequence[Tensor]], None] = assert_same_but_for_rounding,
+) -> None:
+    """Require that `step` never waits for the GPU, and that its graph follows a changing input."""
+    results: list[Tensor] = []
+    with no_host_sync():
+        step()
+    graph = capture(lambda: results.extend(step()))
+    for _ in range(2):
+        changing.normal_()
+        graph.replay()
+        compare(results, step())
 
 
 def subprocess_env(**overrides: str) -> dict[str, str]:

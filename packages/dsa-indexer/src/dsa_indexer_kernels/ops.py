@@ -78,10 +78,9 @@ def indexer_topk(
             ranges. Offsets that fall or overshoot raise on the CPU and trip an assertion on CUDA.
     """
     inputs.check_shapes(q, weights, k)
-    if not isinstance(topk, (int, torch.SymInt)):
-        raise TypeError(f"topk must be an int, got {type(topk).__name__}")
-    if topk < 0 or (q.is_cuda and topk > MAX_TOPK):
-        raise ValueError(f"topk must be from 0 to {MAX_TOPK}, got {topk}")
+    topk = checks.check_integer("topk", topk, least=0)
+    if q.is_cuda and topk > MAX_TOPK:
+        raise ValueError(f"topk must be at most {MAX_TOPK} on CUDA, got {topk}")
 
     if q_scale is None and k_scale is None:
         if torch.float8_e4m3fn in (q.dtype, k.dtype):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import inputs, library
+from ._shared.checks import check_integer
 from ._shared.dispatch import precise_dtype
 from ._shared.sharding import over_heads, whole
 
@@ -65,8 +66,7 @@ def dense_indexer_kl_loss(
         raise ValueError(f"reduction must be 'sum' or 'mean', got {reduction!r}")
     if not callable(target):
         raise TypeError(f"target must be a function of a slice, got {type(target).__name__}")
-    if not isinstance(slice_size, int) or slice_size < 1:
-        raise ValueError(f"slice_size must be a positive int, got {slice_size!r}")
+    slice_size = check_integer("slice_size", slice_size, least=1)
     inputs.check_shapes(q, weights, k)
     every_key = torch.arange(k.shape[0], dtype=torch.int32, device=k.device)
     q, k, ranges, scale = inputs.prepare(q, weights, k, offsets, key_ranges, sm_scale)

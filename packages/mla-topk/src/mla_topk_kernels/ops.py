@@ -61,9 +61,8 @@ def attend_with_statistics(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`sparse_mla`, and also each row's lse and largest score without the sink."""
     inputs, scale = _prepare(q, kv, indices, offsets, key_ranges, sm_scale)
-    if not isinstance(dim_v, (int, torch.SymInt)):
-        raise TypeError(f"dim_v must be an int, got {type(dim_v).__name__}")
-    if not 0 < dim_v <= q.shape[2] or (q.is_cuda and dim_v % 8):
+    dim_v = checks.check_integer("dim_v", dim_v, least=1)
+    if dim_v > q.shape[2] or (q.is_cuda and dim_v % 8):
         raise ValueError(
             f"dim_v must be from 1 to D={q.shape[2]}, and a multiple of 8 on CUDA, got {dim_v}"
         )
