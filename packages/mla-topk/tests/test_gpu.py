@@ -27,6 +27,7 @@ def step(x, **options):
     ("heads", "topk", "dim", "dtype"),
     [
         *((heads, 2048, 576, torch.bfloat16) for heads in (8, 32, 64, 128)),
+        *((heads, 2100, 576, torch.bfloat16) for heads in (64, 128)),  # too long to line up
         (64, 2048, 576, torch.float16),
         (128, 512, 512, torch.bfloat16),
     ],
@@ -57,7 +58,22 @@ def test_scores_that_keep_rising(heads):
     assert_matches_definition(x._replace(indices=indices), key_ranges=last_queries(4, 1024))
 
 
-@pytest.mark.parametrize("heads", [16, 128])
+@pytest.mark.parametrize("heads", [16, 32, 64])
+def test_ragged_neighbours_that_share_keys(heads):
+    """The target scores a pair's common rows once. Rows 8192 apart contest a place in its table."""
+    x, first = make(15, heads, 400, keys=9000), torch.randperm(400, device="cuda")
+    indices, ranges = first.repeat(15, 1), torch.tensor([[0, 9000]] * 15, device="cuda")
+    indices[1] = first.flip(0)
+    indices[3] += 400
+    indices[5] += 8192
+    indices[6:8] = first // 2 + first % 2 * 8192
+    indices[9, 129:] = -1
+    indices[10] = -1
+    ranges[13, 0] = 77  # the same indices, for other rows
+    assert_matches_definition(x._replace(indices=indices), key_ranges=ranges)
+
+
+@pytest.mark.parametrize("heads", [16, 64, 128])
 def test_repeats_agree(heads):
     x = make(1500, heads, 700)
     x.indices[torch.rand(1500) < 0.2] = -1

@@ -13,6 +13,17 @@ kernels = pytest.importorskip("mla_topk_kernels.kernels")
 tilelang_tools = pytest.importorskip("mla_topk_kernels._shared.tilelang_tools")
 
 
+@pytest.fixture
+def compiler_log(monkeypatch):
+    """What TileLang logs of nvcc's commands and their output."""
+    if not tilelang_tools.has_compiler():
+        pytest.skip("needs nvcc")
+    reports = []
+    monkeypatch.setenv("TILELANG_VERBOSE", "1")
+    monkeypatch.setattr("tilelang.contrib.nvcc.logger.info", lambda _, text: reports.append(text))
+    return reports
+
+
 def launch_all(tokens, heads, topk, dim=576, dim_v=512):
     q, kv, indices, out, lse = make_inputs(tokens, heads, topk, dim, dim_v, dtype=torch.bfloat16)
     inputs = q, kv, indices, torch.zeros(tokens, 2, dtype=torch.int32)
@@ -32,13 +43,22 @@ def launch_all(tokens, heads, topk, dim=576, dim_v=512):
         (100, 16, 576, 512),
     ],
 )
-def test_every_kernel_compiles_and_fits(arch, heads, dim, dim_v):
-    if not tilelang_tools.has_compiler():
-        pytest.skip("needs nvcc")
+def test_every_kernel_compiles_and_fits(compiler_log, arch, heads, dim, dim_v):
     with tilelang_tools.compile_only(arch) as shared_bytes:
         launch_all(4, heads, 8, dim, dim_v)
-    assert len(shared_bytes) == 4
+    assert len(shared_bytes) == sum("ptxas info" in text for text in compiler_log) == 4
+    # Short of registers, ptxas makes each product wait for the last, which halves the speed.
+    assert not any("are serialized" in text for text in compiler_log)
     assert max(shared_bytes.values()) <= SHARED_MEMORY_LIMIT[arch]
+
+
+@pytest.mark.compiles
+@pytest.mark.usefixtures("compiler_log")
+def test_the_target_of_two_queries_fits():
+    q, kv, indices, _, lse = make_inputs(4, 64, 8, dtype=torch.bfloat16)
+    with tilelang_tools.compile_only(90) as shared_bytes:
+        kernels.target(q, kv, indices, torch.zeros(4, 2, dtype=torch.int32), lse, 0.1, True)
+    assert 0 < max(shared_bytes.values()) <= SHARED_MEMORY_LIMIT[90]
 
 
 def test_new_lengths_compile_nothing():

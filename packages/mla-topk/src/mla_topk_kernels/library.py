@@ -95,14 +95,17 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.with_mass = target_probe is not None
     ctx.save_for_backward(q, kv, indices, key_ranges, *output[:2], sink)
     ctx.mark_non_differentiable(*output[2:])
+    ctx.set_materialize_grads(False)
 
 
 def _differentiate(
-    ctx: Any, grad_out: Tensor, grad_lse: Tensor, *unused: Tensor
+    ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *unused: None
 ) -> tuple[Tensor | None, ...]:
-    *saved, lse, sink = ctx.saved_tensors
+    *saved, out, lse, sink = ctx.saved_tensors
+    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+    grad_lse = torch.zeros_like(lse) if grad_lse is None else grad_lse
     grad_q, grad_kv, delta, mass = _call_backward(
-        grad_out, grad_lse, *saved, lse, ctx.scale, ctx.with_mass
+        grad_out, grad_lse, *saved, out, lse, ctx.scale, ctx.with_mass
     )
     grad_sink = None
     if sink is not None:  # it is a key whose value is zero

@@ -60,6 +60,33 @@ __device__ __forceinline__ void rescale(float *values, const float *factors) {
   }
 }
 
+// Reduce each of this thread's two rows over its own columns alone.
+template <int COLUMNS, bool SUM>
+__device__ __forceinline__ void within_lane(float *results, const float *values) {
+  float parts[4] = {values[0], values[1], values[2], values[3]};
+#pragma unroll
+  for (int i = 4; i < COLUMNS / 2; ++i)
+    parts[i % 4] = SUM ? parts[i % 4] + values[i] : fmaxf(parts[i % 4], values[i]);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const float *pair = parts + 2 * half;
+    results[half] = SUM ? pair[0] + pair[1] : fmaxf(pair[0], pair[1]);
+  }
+}
+
+// Finish such reductions, among the four lanes that share the rows.
+template <bool SUM> __device__ __forceinline__ void across_lanes(float *results) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const float other = __shfl_xor_sync(0xffffffff, results[i % 2], 1 + i / 2);
+    results[i % 2] = SUM ? results[i % 2] + other : fmaxf(results[i % 2], other);
+  }
+}
+
+__device__ __forceinline__ bool any_positive(const float *by_row) {
+  return __any_sync(0xffffffff, by_row[0] > 0 || by_row[1] > 0);
+}
+
 // Which of a tile's 64 rows a thread's `target`-th reduction in `scatter` goes to.
 __device__ __forceinline__ int scatter_row(int target) {
   return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 8 * 2 + target / 2 * 8 + target % 2;
@@ -74,23 +101,23 @@ __device__ __forceinline__ void scatter(float *destination, const float *values,
                                         const int *targets) {
   destination += threadIdx.x % 8 * 4;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
+  for (int line = 0; line < COLUMNS / 32; ++line) {
+    float x[4][4];
 #pragma unroll
-    for (int line = 0; line < COLUMNS / 32; ++line) {
-      const float *v = values + 16 * line + 2 * half;
-      float x[2][4] = {{v[0], v[1], v[4], v[5]}, {v[8], v[9], v[12], v[13]}};
+    for (int half = 0; half < 2; ++half) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        trade(x[0][i], x[1][i], 4);
-#pragma unroll
-      for (int odd = 0; odd < 2; ++odd) {
-        const int target = targets[2 * half + odd];
-        asm volatile("{ .reg .pred valid; setp.ge.s32 valid, %5, 0;"
-                     "@valid red.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(
-                         destination + static_cast<long long>(target) * STRIDE + 32 * line),
-                     "f"(x[odd][0]), "f"(x[odd][1]), "f"(x[odd][2]), "f"(x[odd][3]), "r"(target));
+      for (int i = 0; i < 4; ++i) {
+        const float *v = values + 16 * line + 2 * half + i / 2 * 4 + i % 2;
+        x[2 * half][i] = v[0], x[2 * half + 1][i] = v[8];
+        trade(x[2 * half][i], x[2 * half + 1][i], 4);
       }
     }
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      asm volatile("{ .reg .pred valid; setp.ge.s32 valid, %5, 0;"
+                   "@valid red.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(
+                       destination + static_cast<long long>(targets[i]) * STRIDE + 32 * line),
+                   "f"(x[i][0]), "f"(x[i][1]), "f"(x[i][2]), "f"(x[i][3]), "r"(targets[i]));
   }
 }
 

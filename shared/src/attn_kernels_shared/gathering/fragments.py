@@ -20,6 +20,22 @@ def rescale(values: Buffer, factors: Buffer) -> Expr:
     )
 
 
+def within_lane(results: Buffer, values: Buffer, summed: bool) -> Expr:
+    """Each row's sum or maximum, over only the columns that this lane holds."""
+    name = f"fragments::within_lane<{values.shape[1]}, {int(summed)}>"
+    return T.call_extern("void", name, results.data, values.data)
+
+
+def across_lanes(results: Buffer, summed: bool) -> Expr:
+    """Turn what `within_lane` gave into the whole row's."""
+    return T.call_extern("void", f"fragments::across_lanes<{int(summed)}>", results.data)
+
+
+def any_positive(by_row: Buffer) -> Expr:
+    """Whether any lane of the warp holds a positive value for one of its rows."""
+    return T.call_extern("bool", "fragments::any_positive", by_row.data)
+
+
 def row_of(half: Expr) -> Expr:
     """The first or second of the accumulator rows that this thread holds."""
     return thread_in_group() // 32 * 16 + thread_in_group() % 32 // 4 + 8 * half

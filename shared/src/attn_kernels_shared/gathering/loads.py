@@ -99,11 +99,11 @@ def kv_row(index: Expr, start: Expr, visible: Expr) -> Expr:
     return T.Select(T.And(index >= 0, index < visible), start + index, -1)
 
 
-def copy_chunks(destination: Expr, source: Expr, chunks: int, valid: Expr) -> Expr:
+def copy_chunks(destination: Expr, source: Expr, chunks: int, valid: Expr, first: Expr = 0) -> Expr:
     """Start copying eight channels of each of some chunks of a row, or zeros."""
     name = f"copy_chunks<{chunks}, {2 * CHUNK * destination.buffer.shape[-2]}>"
     pointers = T.access_ptr(destination, "w", 8), T.access_ptr(source, "r", 8)
-    return T.call_extern("void", name, *pointers, valid)
+    return T.call_extern("void", name, *pointers, first, valid)
 
 
 @T.macro
@@ -129,9 +129,10 @@ def gather(
         if kv.shape[1] % CHUNK == 0:
             copy_chunks(
                 keys[stage, row, place * CHUNK + column],
-                kv[T.int64(rows[i]), first * CHUNK + column],
+                kv[T.int64(rows[i]), column],
                 chunks,
                 rows[i] >= 0,
+                first,
             )
         else:
             for chunk in T.unroll(chunks):
@@ -153,11 +154,16 @@ def share_rows(tile_rows: Buffer, stage: Expr, rows: Buffer) -> None:
 
 
 @T.macro
-def load_heads(shared: Buffer, x: Buffer, token: Expr, first_head: Expr) -> None:
-    """Start copying one token's heads, from `first_head` on, out of `[T,H,channels]`."""
-    for i in T.unroll(shared.shape[0] // 16):
-        row, column = 16 * i + thread_in_group() // 8, thread_in_group() % 8 * 8
-        head, whole = first_head + row, x.shape[2].value // CHUNK
+def load_heads(
+    shared: Buffer, x: Buffer, token: Expr, first_head: Expr, count: int = 0, first_row: Expr = 0
+) -> None:
+    """Start copying one token's heads, from `first_head` on, out of `[T,H,channels]`.
+
+    They fill `shared`, or only `count` of its rows from `first_row` on.
+    """
+    for i in T.unroll((count if count > 0 else shared.shape[0].value) // 16):
+        row, column = first_row + 16 * i + thread_in_group() // 8, thread_in_group() % 8 * 8
+        head, whole = first_head + row - first_row, x.shape[2].value // CHUNK
         if x.shape[2] >= CHUNK:
             copy_chunks(
                 shared[row, column],

@@ -12,30 +12,37 @@ from torch import Tensor
 
 from .. import tilelang_tools as tools
 from ..tilelang_tools import packed
-from .loads import TILE, Buffer, Expr, Signature, index_at
+from .loads import TILE, Buffer, Expr, Signature
 
 _WARPS = 4
-_SLOTS_AT_ONCE = 512
+_SLOTS_AT_ONCE = 256
 
 
 @T.macro
-def find_tiles(
-    indices: Buffer, token: Expr, visible: Expr, first_run: Expr, warps: int
-) -> tuple[Expr, Expr]:
-    """The span of tiles with a valid index, in the runs of a row that one of `warps` scans."""
+def _padding(indices: Buffer, token: Expr, visible: Expr, at_end: bool) -> Expr:
+    """Count the ignored slots at a row's start or end, reading little more than those."""
+    topk, lane = indices.shape[1], T.get_thread_binding() % 32
     found = T.alloc_local((_SLOTS_AT_ONCE // 32,), "int32")
-    first_tile = T.alloc_var("int32", init=2**30)
-    end_tile = T.alloc_var("int32", init=0)
-    for turn in T.serial(T.ceildiv(indices.shape[1], warps * _SLOTS_AT_ONCE)):
-        first_slot = (first_run + turn * warps) * _SLOTS_AT_ONCE
+    count = T.alloc_var("int32", init=topk)
+    for turn in T.serial(T.ceildiv(topk, _SLOTS_AT_ONCE)):
         for i in T.unroll(_SLOTS_AT_ONCE // 32):
-            found[i] = index_at(indices, token, first_slot + 32 * i + T.get_thread_binding() % 32)
+            distance = T.min(turn * _SLOTS_AT_ONCE + 32 * i + lane, topk - 1)
+            found[i] = indices[T.int64(token), topk - 1 - distance if at_end else distance]
         for i in T.unroll(_SLOTS_AT_ONCE // 32):
             if T.And(found[i] >= 0, found[i] < visible):
-                first_tile = T.min(first_tile, (first_slot + 32 * i) // TILE)
-                end_tile = (first_slot + 32 * i) // TILE + 1
-    first_tile = T.warp_reduce_min(first_tile)
-    end_tile = T.warp_reduce_max(end_tile)
+                count = T.min(count, turn * _SLOTS_AT_ONCE + 32 * i + lane)
+        count = T.warp_reduce_min(count)
+        if count < topk:
+            T.loop_break()
+    return count
+
+
+@T.macro
+def find_tiles(indices: Buffer, token: Expr, visible: Expr) -> tuple[Expr, Expr]:
+    """The span of a row's tiles that hold a valid index, or (0, 0). A whole warp must call it."""
+    padding = _padding(indices, token, visible, False), _padding(indices, token, visible, True)
+    end_tile = T.alloc_var("int32", init=T.ceildiv(indices.shape[1] - padding[1], TILE))
+    first_tile = T.alloc_var("int32", init=T.min(padding[0] // TILE, end_tile))
     return first_tile, end_tile
 
 
@@ -57,11 +64,11 @@ def plan_kernel() -> Any:
             if token < sig.tokens:
                 start = T.clamp(key_ranges[token, 0], 0, keys)
                 visible = T.clamp(key_ranges[token, 1], 0, keys) - start
-                first_tile, end_tile = find_tiles(indices, token, visible, 0, 1)
+                first_tile, end_tile = find_tiles(indices, token, visible)
                 if lane == 0:
                     plan[token, 0] = start
                     plan[token, 1] = visible
-                    plan[token, 2] = T.min(first_tile, end_tile)
+                    plan[token, 2] = first_tile
                     plan[token, 3] = end_tile
 
     return plan_tiles

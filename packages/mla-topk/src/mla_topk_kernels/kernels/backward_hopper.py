@@ -10,7 +10,8 @@ one warp group does nothing else, and is kept a tile behind the others:
     loader      gathers the kv tile, and computes the rest of grad_q
     scatterer   takes P and grad_scores into registers, and turns them into grad_kv piece by piece
 
-Shared memory holds q, grad_out and a single tile.
+Shared memory holds q, grad_out and a single tile. Summing two programs' shares within a cluster
+first would not help: writes to another multiprocessor are no faster than those to L2.
 """
 
 from typing import Any
@@ -45,9 +46,9 @@ _PIECE = 32  # channels of grad_kv that are computed and sent together: one 128-
 @T.macro
 def _start_product(product: Buffer, keys: Buffer, heads: Buffer) -> None:
     """Start keys·headsᵀ over all the channels that `heads` has."""
-    T.clear(product)
+    T.wgmma_gemm(keys[0, :, :CHUNK], heads[:, :CHUNK], product, transpose_B=True, clear_accum=True)
     # Unrolled, the compiler would keep every step's descriptors in registers, and spill.
-    for chunk in T.unroll(heads.shape[1] // CHUNK, unroll_factor=1):
+    for chunk in T.unroll(1, heads.shape[1] // CHUNK, unroll_factor=1):
         T.wgmma_gemm(
             keys[0, :, chunk * CHUNK : (chunk + 1) * CHUNK],
             heads[:, chunk * CHUNK : (chunk + 1) * CHUNK],
@@ -128,7 +129,7 @@ def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool) -> Any:
             tiles = plan[token, 3] - first_tile
 
             if T.get_thread_binding() < GROUP:
-                T.set_max_nreg(208, 1)
+                T.set_max_nreg(200, 1)
                 left = T.alloc_fragment((HEADS, _HALF), "float32")
                 product = T.alloc_fragment((TILE, HEADS), "float32")
                 rounded = T.alloc_fragment((TILE, HEADS), dtype)
@@ -159,12 +160,12 @@ def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool) -> Any:
                         add_mass(mass, token, first_tile + tile, product)
                     _start_product(product, keys, upstream)
                     T.barrier_wait(grad_free, tile & 1)
-                    T.copy(rounded, p_shared)
                     T.wait_wgmma(0)
                     T.warpgroup_fence_operand(product, num_regs=32)
                     for s, h in T.Parallel(TILE, HEADS):
-                        rounded[s, h] = scale * (product[s, h] - row_delta[h]) * rounded[s, h]
-                    T.copy(rounded, grad_shared)
+                        product[s, h] = scale * (product[s, h] - row_delta[h]) * rounded[s, h]
+                    T.copy(product, grad_shared)
+                    T.copy(rounded, p_shared)
                     T.fence_proxy_async()
                     T.barrier_arrive(grad_ready)
 
@@ -208,7 +209,7 @@ def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool) -> Any:
                     fragments.store(grad_q, token, first_head, _VALUES, rest)
 
             else:
-                T.set_max_nreg(104, 0)
+                T.set_max_nreg(112, 0)
                 p = T.alloc_fragment((TILE, HEADS), dtype)
                 grad_scores = T.alloc_fragment((TILE, HEADS), dtype)
                 even = T.alloc_fragment((TILE, _PIECE), "float32")

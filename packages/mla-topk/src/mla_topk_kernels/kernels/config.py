@@ -5,10 +5,18 @@ from typing import NamedTuple
 from .._shared.gathering.loads import CHUNK, padded
 from .._shared.tilelang_tools import Gpu
 
+MOST_LINED_UP = 2048  # the longest rows that a program can match against their neighbours
+
 
 class TargetConfig(NamedTuple):
     heads: int  # scored at once
     chunks: int  # 64-channel chunks in a step of the ring
+    stages: int
+
+
+class HopperTargetConfig(NamedTuple):
+    heads: int  # in each of a program's two blocks
+    queries: int
     stages: int
 
 
@@ -17,9 +25,21 @@ def fits_hopper_kernels(gpu: Gpu, dim: int, dim_v: int) -> bool:
     return gpu.wgmma and dim_v == 512 and dim in (512, 576)
 
 
+def fits_hopper_target(gpu: Gpu, heads: int, topk: int, dim: int) -> bool:
+    """Whether `target_hopper` takes these sizes."""
+    return gpu.wgmma and heads <= 128 and topk <= MOST_LINED_UP and dim in (512, 576)
+
+
 def narrow_heads(heads: int) -> int:
     """The heads that a program of `forward` or `backward` owns."""
     return 16 if heads <= 16 else 32
+
+
+def hopper_target_config(heads: int) -> HopperTargetConfig:
+    if heads > 32:
+        return HopperTargetConfig(64, 1 if heads > 64 else 2, 5)
+    # At 16 heads, a shorter ring lets a second program in.
+    return HopperTargetConfig(16, 2, 4) if heads <= 16 else HopperTargetConfig(32, 2, 8)
 
 
 def target_config(gpu: Gpu, heads: int, dim: int) -> TargetConfig:

@@ -74,7 +74,8 @@ class Softmax:
     total: Buffer
     scores: Buffer
     p: Buffer
-    row_max: Buffer
+    rows: Buffer  # two of the tile's kv rows
+    row_max: Buffer  # this and `row_sum` cover only a lane's own columns, until the item ends
     shift: Buffer
     row_sum: Buffer
     of_tile: Buffer
@@ -82,7 +83,9 @@ class Softmax:
 
 
 @T.macro
-def score(shared: Shared, scores: Buffer, tile: Expr, first: int, end: int) -> None:
+def score(
+    shared: Shared, scores: Buffer, tile: Expr, first: int, end: int, clear: bool = False
+) -> None:
     """Start some channels' share of the scores. `tile` counts all of this program's tiles."""
     # Unrolled, the compiler would keep every step's descriptors in registers, and spill.
     for chunk in T.unroll(first // CHUNK, end // CHUNK, unroll_factor=1):
@@ -91,19 +94,20 @@ def score(shared: Shared, scores: Buffer, tile: Expr, first: int, end: int) -> N
             shared.keys[tile & 1, :, chunk * CHUNK : (chunk + 1) * CHUNK],
             scores,
             transpose_B=True,
+            clear_accum=chunk == first // CHUNK if clear else False,
         )
 
 
 @T.macro
-def score_left(shared: Shared, scores: Buffer, tile: Expr, dim: int) -> None:
-    """Start a tile's scores: its mask, the left channels, and those that are no value."""
+def score_left(shared: Shared, own: Softmax, tile: Expr, dim: int) -> None:
+    """Start a tile's scores: the left channels, and those that are no value."""
     T.barrier_wait(shared.left_ready[tile & 1], (tile >> 1) & 1)
     T.fence_proxy_async()
-    for h, s in T.Parallel(HEADS, TILE):
-        scores[h, s] = T.Select(shared.tile_rows[tile & 1, s] < 0, -T.infinity("float32"), 0.0)
-    score(shared, scores, tile, 0, _HALF)
+    for i in T.vectorized(2):
+        own.rows[i] = shared.tile_rows[tile & 1, thread_in_group() % 32 * 2 + i]
+    score(shared, own.scores, tile, 0, _HALF, clear=True)
     if dim > _VALUES:
-        score(shared, scores, tile, _VALUES, dim)
+        score(shared, own.scores, tile, _VALUES, dim)
 
 
 @T.macro
@@ -115,16 +119,27 @@ def score_right(shared: Shared, scores: Buffer, tile: Expr) -> None:
 
 @T.macro
 def absorb(shared: Shared, own: Softmax, tile: Expr, turn: Expr, log2_scale: Expr) -> None:
-    """Fold a tile's scores into the softmax, start its left product, and hand P over."""
+    """Fold a tile's scores into the softmax, start its left product, and hand P over.
+
+    The tensor cores wait for this, so what is seldom needed stands behind a vote of the warp.
+    """
     T.warpgroup_fence_operand(own.scores, num_regs=32)
     T.warpgroup_fence_operand(own.total, num_regs=128)
-    T.reduce_max(own.scores, own.of_tile, dim=1)
+    if T.any_sync(T.min(own.rows[0], own.rows[1]) < 0) != 0:
+        for h, s in T.Parallel(HEADS, TILE):
+            ignored = shared.tile_rows[tile & 1, s] < 0
+            own.scores[h, s] = T.Select(ignored, -T.infinity("float32"), own.scores[h, s])
+    fragments.within_lane(own.of_tile, own.scores, summed=False)
     for h in T.Parallel(HEADS):
         own.row_max[h] = T.max(own.row_max[h], own.of_tile[h] * log2_scale)
-        shift = T.Select(own.row_max[h] > own.shift[h] + _SLACK, own.row_max[h], own.shift[h])
-        own.factor[h] = T.exp2(own.shift[h] - shift)
-        own.shift[h] = shift
-    fragments.rescale(own.total, own.factor)
+        own.of_tile[h] = own.row_max[h] - own.shift[h] - _SLACK
+        own.factor[h] = 1.0
+    if fragments.any_positive(own.of_tile):
+        fragments.across_lanes(own.row_max, summed=False)
+        for h in T.Parallel(HEADS):
+            own.factor[h] = T.exp2(own.shift[h] - own.row_max[h])
+            own.shift[h] = own.row_max[h]
+        fragments.rescale(own.total, own.factor)
     for h, s in T.Parallel(HEADS, TILE):
         own.scores[h, s] = T.exp2(own.scores[h, s] * log2_scale - own.shift[h])
     T.copy(own.scores, own.p)
@@ -133,11 +148,11 @@ def absorb(shared: Shared, own: Softmax, tile: Expr, turn: Expr, log2_scale: Exp
     T.barrier_wait(shared.p_free, (tile + turn + 1) & 1)
     T.copy(own.p, shared.p)
     T.copy(own.factor, shared.row_factor)
-    T.fence_proxy_async()
-    T.barrier_arrive(shared.p_ready)
-    T.reduce_sum(own.scores, own.of_tile, dim=1)
+    fragments.within_lane(own.of_tile, own.scores, summed=True)
     for h in T.Parallel(HEADS):
         own.row_sum[h] = own.row_sum[h] * own.factor[h] + own.of_tile[h]
+    T.fence_proxy_async()
+    T.barrier_arrive(shared.p_ready)
 
 
 @T.macro
@@ -221,6 +236,7 @@ def forward_hopper_kernel(dtype: str, dim: int) -> Any:
                     total=T.alloc_fragment((HEADS, _HALF), "float32"),
                     scores=T.alloc_fragment((HEADS, TILE), "float32"),
                     p=T.alloc_fragment((HEADS, TILE), dtype),
+                    rows=T.alloc_local((2,), "int32"),
                     row_max=T.alloc_fragment((HEADS,), "float32"),
                     shift=T.alloc_fragment((HEADS,), "float32"),
                     row_sum=T.alloc_fragment((HEADS,), "float32"),
@@ -241,12 +257,12 @@ def forward_hopper_kernel(dtype: str, dim: int) -> Any:
                     if tiles == 0:
                         T.barrier_arrive(shared.queries_free)
                     else:
-                        score_left(shared, own.scores, tile, dim)
+                        score_left(shared, own, tile, dim)
                         score_right(shared, own.scores, tile)
                         T.wait_wgmma(0)
                         for _ in T.serial(tiles - 1):
                             absorb(shared, own, tile, turn, log2_scale)
-                            score_left(shared, own.scores, tile + 1, dim)
+                            score_left(shared, own, tile + 1, dim)
                             T.wait_wgmma((dim - _HALF) // CHUNK)  # for the left product alone
                             T.barrier_arrive(shared.left_free[tile & 1])
                             score_right(shared, own.scores, tile + 1)
@@ -261,6 +277,8 @@ def forward_hopper_kernel(dtype: str, dim: int) -> Any:
                         T.barrier_arrive(shared.left_free[tile & 1])
                         tile += 1
 
+                    fragments.across_lanes(own.row_max, summed=False)
+                    fragments.across_lanes(own.row_sum, summed=True)
                     for h in T.Parallel(HEADS):
                         own.factor[h] = output_scale(own.shift[h], own.row_sum[h], head_sink[h])
                     for h in T.Parallel(HEADS):

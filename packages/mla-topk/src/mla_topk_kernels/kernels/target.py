@@ -1,14 +1,15 @@
 """The indexer's target: Σ_h exp(scale·q_h·kv - lse_h) for each slot, then the row normalised.
 
-One program owns one query. Scores are held as [slots, heads], so the sum over heads stays within
-four lanes, and each gathered row serves all heads. The time goes into gathering. No tile is ever
-needed whole, so the rows stream through a small ring a few chunks at a time, which leaves room
-for a second program to hide this one's start and end.
+This kernel takes any sizes on any GPU; `target_hopper` has the usual ones. One program owns one
+query. Scores are held as [slots, heads], so the sum over heads stays within four lanes, and each
+gathered row serves all heads. The time goes into gathering. The rows stream through a small ring,
+which leaves room for a second program to hide this one's start and end.
 """
 
 from typing import Any
 
 import tilelang.language as T
+import torch
 from torch import Tensor
 
 from .._shared import tilelang_tools as tools
@@ -18,7 +19,6 @@ from .._shared.gathering.loads import (
     PRELUDE,
     TILE,
     Signature,
-    gather,
     index_at,
     kv_row,
     load_heads,
@@ -31,16 +31,16 @@ from .._shared.gathering.plan import find_tiles
 from .._shared.tilelang_tools import dtype_name, packed, rows_packed
 from . import config
 from .primitives import LOG2_E, log2_lse
+from .stream import Stream, score_tile, start_stream
+from .target_hopper import target_hopper_kernel
 
 
 def target_kernel(dtype: str, dim: int, heads: int, chunks: int, stages: int, wgmma: bool) -> Any:
     """`heads` are scored at once, and the ring has `stages` steps of `chunks` chunks each."""
     sig = Signature(dtype, dim, dim)
     width = chunks * CHUNK
-    steps, lead = padded(dim) // width, stages - 1  # loads run `lead` steps ahead of the products
-    assert steps * width == padded(dim)
-    assert lead <= steps
-    gemm = T.wgmma_gemm if wgmma else T.gemm
+    assert padded(dim) % width == 0
+    assert stages - 1 <= padded(dim) // width
 
     @T.prim_func
     def mla_target(
@@ -56,7 +56,6 @@ def target_kernel(dtype: str, dim: int, heads: int, chunks: int, stages: int, wg
         with T.Kernel(sig.tokens, threads=GROUP, prelude=PRELUDE) as program:
             queries = T.alloc_shared((heads, padded(dim)), dtype)
             ring = T.alloc_shared((stages, TILE, width), dtype)
-            spans = T.alloc_shared((GROUP // 32, 2), "int32")
             swizzle(queries, ring)
             scores = T.alloc_fragment((TILE, heads), "float32")
             head_lse = T.alloc_fragment((heads,), "float32")
@@ -64,25 +63,15 @@ def target_kernel(dtype: str, dim: int, heads: int, chunks: int, stages: int, wg
             index = T.alloc_fragment((TILE,), "int32")
             rows, next_rows = T.alloc_local((4,), "int32"), T.alloc_local((4,), "int32")
             ahead = T.alloc_local((4,), "int32")
-            stage = T.alloc_var("int32")
+            stream = Stream(kv, ring, rows, next_rows, T.alloc_local((1,), "int32"), stages, wgmma)
             total = T.alloc_var("float32", init=0.0)
 
             token = sig.tokens - 1 - program  # the longest rows start first
             load_heads(queries, q, token, 0)
             start = T.alloc_var("int32", init=T.clamp(key_ranges[token, 0], 0, sig.keys))
             visible = T.alloc_var("int32", init=T.clamp(key_ranges[token, 1], 0, sig.keys) - start)
-            # Planning here, while q loads, saves a pass over all the indices.
-            warp = T.get_thread_binding() // 32
-            span = find_tiles(indices, token, visible, warp, GROUP // 32)
-            spans[warp, 0] = span[0]
-            spans[warp, 1] = span[1]
-            T.sync_threads()
-            first_tile = T.alloc_var("int32", init=span[0])
-            end_tile = T.alloc_var("int32", init=span[1])
-            for other in T.unroll(GROUP // 32):
-                first_tile = T.min(first_tile, spans[other, 0])
-                end_tile = T.max(end_tile, spans[other, 1])
-            first_tile = T.min(first_tile, end_tile)
+            # Planning here, while q loads, saves a launch.
+            first_tile, end_tile = find_tiles(indices, token, visible)
 
             for block in T.serial(T.ceildiv(sig.heads, heads)):
                 if block > 0:
@@ -92,44 +81,14 @@ def target_kernel(dtype: str, dim: int, heads: int, chunks: int, stages: int, wg
                 for h in T.Parallel(heads):
                     head_lse[h] = log2_lse(lse, token, block * heads + h)
                 resolve_rows(rows, rows, start, visible)
-                for step in T.unroll(lead):
-                    gather(ring, step, kv, rows, step * chunks, chunks)
-                    T.ptx_commit_group()
-                stage = 0
+                start_stream(stream)
 
                 for tile in T.serial(first_tile, end_tile):
                     resolve_rows(next_rows, ahead, start, visible)
                     read_indices(ahead, indices, token, tile + 2)
                     for s in T.Parallel(TILE):
                         index[s] = index_at(indices, token, tile * TILE + s)
-                    T.clear(scores)
-                    for step in T.unroll(steps):
-                        T.ptx_wait_group(lead - 1)
-                        if wgmma:
-                            T.fence_proxy_async()
-                        T.sync_threads()
-                        gemm(
-                            ring[stage, :, :],
-                            queries[:, step * width : (step + 1) * width],
-                            scores,
-                            transpose_B=True,
-                            policy=T.GemmWarpPolicy.FullRow,
-                        )
-                        freed = T.if_then_else(stage == 0, lead, stage - 1)
-                        if step + lead < steps:
-                            gather(ring, freed, kv, rows, (step + lead) * chunks, chunks)
-                        else:
-                            gather(
-                                ring, freed, kv, next_rows, (step + lead - steps) * chunks, chunks
-                            )
-                        T.ptx_commit_group()
-                        stage = T.if_then_else(stage == lead, 0, stage + 1)
-                        if wgmma:
-                            T.wait_wgmma(0)
-                            T.warpgroup_fence_operand(scores, num_regs=heads // 2)
-                    for i in T.unroll(4):
-                        rows[i] = next_rows[i]
-
+                    score_tile(stream, scores, queries)
                     for s, h in T.Parallel(TILE, heads):
                         scores[s, h] = T.exp2(scores[s, h] * (scale * LOG2_E) - head_lse[h])
                     T.reduce_sum(scores, mass, dim=1)
@@ -178,10 +137,15 @@ def target(
 ) -> Tensor:
     """Launch the target. See `reference.target`."""
     (_, heads, dim), gpu, indices = q.shape, tools.gpu_of(q), rows_packed(indices)
-    sizes = config.target_config(gpu, heads, dim)
-    kernel = tools.build(
-        target_kernel, gpu, dtype_name(q), dim, *sizes, gpu.wgmma, own_barriers=True
-    )
-    result, ranges = lse.new_empty(indices.shape), packed(key_ranges)
-    kernel(packed(q), packed(kv), indices, ranges, packed(lse), result, scale, int(normalize))
+    result = lse.new_empty(indices.shape)
+    if config.fits_hopper_target(gpu, heads, indices.shape[1], dim):
+        sizes = dtype_name(q), dim, *config.hopper_target_config(heads)
+        kernel = tools.build(target_hopper_kernel, gpu, *sizes, own_barriers=True)
+        written = result.view(torch.int32)
+    else:
+        sizes = dtype_name(q), dim, *config.target_config(gpu, heads, dim)
+        kernel = tools.build(target_kernel, gpu, *sizes, gpu.wgmma, own_barriers=True)
+        written = result
+    inputs = packed(q), packed(kv), indices, packed(key_ranges), packed(lse)
+    kernel(*inputs, written, scale, int(normalize))
     return result
