@@ -35,7 +35,7 @@ def test_the_mixture(monkeypatch, dim, portable):
     assert_mixture_matches_definition(inputs, grad_out, 1024, 128, 4)
 
 
-def test_selection_among_more_blocks_than_a_chunk():
+def test_selection_among_more_blocks_than_a_warp_rereads_at_once():
     (q, k, *_), _ = make_inputs(1, 1500, 4, 64, kv_heads=2, device="cuda")
     scores = reference.block_scores(q.double(), k.double(), False)
     chosen = scores.gather(-1, attn_topk(q, k, 24).long())

@@ -69,7 +69,7 @@ def test_the_sums_hold_all_of_a_part_filled_block(launch, monkeypatch):
     monkeypatch.setattr(
         "mosaic_kernels._shared.launching.Launcher.__call__",
         lambda *args, **named: rows.append(
-            named.get("padded") if named.get("parts_ptr") is not None else None
+            named.get("padded") if named.get("inverse_length") else None
         ),
     )
     with compiling.compile_only(90):

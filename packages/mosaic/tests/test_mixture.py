@@ -12,7 +12,7 @@ pytestmark = pytest.mark.interpreted
 
 
 @pytest.mark.parametrize("grouping", ["released", "gqa"])
-@pytest.mark.parametrize(("blocks", "count"), [(37, 5), (3, 5), (0, 2), (4, 0)])
+@pytest.mark.parametrize(("blocks", "count"), [(37, 5), (35, 36), (3, 5), (0, 2), (4, 0)])
 def test_ragged_topk(device, grouping, blocks, count):
     (q, k, *_), _ = make_inputs(2, blocks, 6, 24, kv_heads=2, device=device)
     with nan_filled_buffers(), torch.autocast(device):

@@ -8,7 +8,7 @@ A kernel owns a block of rows, says in a `Walk` which tiles of the other side th
     Triton   on other GPUs, in the interpreter, and for tiles that Hopper's products don't take.
 
 Gluon gives every tensor a layout, so such a kernel makes its tensors with `rows`, `zeros`,
-`fetch` and `load`, and never with `tl.arange`. Elementwise `tl` functions work in both dialects.
+`fetch` and `arrive`, and never with `tl.arange`. Elementwise `tl` functions work in both dialects.
 """
 
 from .backward import differentiate
@@ -23,7 +23,7 @@ from .config import (
 from .forward import attend
 from .launch import Kernel, describe, describe_statistics
 from .queries import locate_queries, store_statistics
-from .registers import fetch, finite, load, rows, store, zeros
+from .registers import arrive, fetch, finite, rows, store, zeros
 from .sums import add_to_sums, padded_tokens, read_row, read_sums
 from .walk import Walk, listed, span
 
@@ -33,6 +33,7 @@ __all__ = [
     "Tiling",
     "Walk",
     "add_to_sums",
+    "arrive",
     "attend",
     "backward_tiling",
     "describe",
@@ -43,7 +44,6 @@ __all__ = [
     "forward_tiling",
     "largest_tile",
     "listed",
-    "load",
     "locate_queries",
     "padded_tokens",
     "read_row",

@@ -70,7 +70,7 @@ def zeros(TILING: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def fetch(pointers: tl.tensor, valid: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
-    """Start to `load` an operand of a loop, which awaits it after starting its own copies."""
+    """Start loading rows, with zeros for those not valid. A loop or `arrive` awaits them."""
     if TILING.gluon:
         pointers, mask = _addresses(pointers, valid, TILING)
         return gl.load(pointers, mask, 0.0)
@@ -79,9 +79,8 @@ def fetch(pointers: tl.tensor, valid: tl.tensor, TILING: tl.constexpr) -> tl.ten
 
 
 @triton.jit
-def load(pointers: tl.tensor, valid: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
-    """Load the rows that `pointers` name, with zeros for those not valid."""
-    tile = fetch(pointers, valid, TILING)
+def arrive(tile: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """Finish a `fetch`, for a tile that is to combine with the others elementwise."""
     if TILING.gluon:
         tile = gl.convert_layout(tile, product_layout(TILING.width, TILING.warps))
     return tile

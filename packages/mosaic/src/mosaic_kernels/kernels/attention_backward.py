@@ -5,7 +5,6 @@ tile. A whole head is finished before the next starts, so that its queries and t
 in L2; with a group's heads together they would not. All three gradients go to one tensor of sums.
 """
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -14,7 +13,7 @@ from .._shared.addressing import View, view
 from .._shared.checks import alert_not_deterministic
 from .._shared.sizes import ceil_div
 from .._shared.softmax import LOG2_E
-from .invert import invert
+from .prepare import Softmax, prepare
 from .tiles import fetch_tile, window_walk
 
 
@@ -25,8 +24,7 @@ def backward_kernel(
     q_desc: tl.tensor_descriptor,
     grad_out_desc: tl.tensor_descriptor,
     statistics_desc: tl.tensor_descriptor,
-    choosers_ptr: tl.tensor,
-    parts_ptr: tl.tensor,
+    inverse_ptr: tl.tensor,
     sums_ptr: tl.tensor,
     batches: tl.int32,
     tokens: tl.int32,
@@ -34,7 +32,7 @@ def backward_kernel(
     heads: tl.int32,
     kv_heads: tl.int32,
     window: tl.int32,
-    choices: tl.int32,
+    inverse_length: tl.int32,
     parts: tl.int32,
     log2_scale: tl.tensor,
     LOCAL: tl.constexpr,
@@ -44,10 +42,10 @@ def backward_kernel(
     program = tl.program_id(0)
     part, head = program // tiles % parts, program // tiles // parts % heads
     batch, kv_head = program // tiles // parts // heads, head // (heads // kv_heads)
-    group = batch.to(tl.int64) * kv_heads + kv_head
     block = part
-    if parts_ptr is not None:
-        entry = parts_ptr + (group * parts + part) * 3
+    if inverse_ptr is not None:
+        inverse_ptr += (batch.to(tl.int64) * kv_heads + kv_head) * inverse_length
+        entry = inverse_ptr + part * 3
         block, start, end = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     first = block * TILING.block_size + program % tiles * TILING.rows
     if (block < 0) | (first >= tokens):
@@ -68,13 +66,13 @@ def backward_kernel(
             grad_k, grad_v = flash.differentiate(
                 keys, values, grad_k, grad_v, queries, walk, log2_scale, TILING
             )
-    if parts_ptr is not None:
+    if inverse_ptr is not None:
         keys = fetch_tile(k, batch, kv_head, first, tokens, TILING)
         values = fetch_tile(v, batch, kv_head, first, tokens, TILING)
         last = LOCAL * batches + batch
         queries = flash.locate_queries(descs, sums_ptr, batch, last, head, padded, TILING)
         choosers = flash.listed(
-            choosers_ptr + group * choices + start,
+            inverse_ptr + start,
             end - start,
             tl.where(first + flash.rows(TILING) < tokens, tokens, 0),
             tl.where(first + TILING.rows <= tokens, tokens, 0),
@@ -90,7 +88,7 @@ def backward_kernel(
 
 def accumulate(
     grad_out: Tensor,
-    statistics: Tensor,
+    source: Softmax | Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -100,32 +98,32 @@ def accumulate(
     block_size: int | None = None,
     lists: Tensor | None = None,
 ) -> Tensor:
-    """Return the sums `[B,H+2·Hkv,padded,width]` of q, k and v. All inputs must be addressable."""
+    """Return the sums `[B,H+2·Hkv,padded,width]` of q, k and v. All inputs must be addressable.
+
+    `source` is what `prepare` makes the statistics from, or the statistics themselves.
+    """
     alert_not_deterministic("the backward of Mosaic's attention")
     (batch, tokens, heads, dim), kv_heads = q.shape, k.shape[2]
     tiling = flash.backward_tiling(dim, block_size)
-    block_size, padded = tiling.block_size, statistics.shape[-1]
-    choosers, table = (None, None) if lists is None else invert(lists)
-    parts = ceil_div(tokens, block_size) if table is None else table.shape[2]
-    sums = q.new_zeros(batch, heads + 2 * kv_heads, padded, tiling.width, dtype=torch.float32)
+    statistics, sums, inverse, parts = prepare(source, q, k, block_size, lists)
+    parts = parts or ceil_div(tokens, tiling.block_size)
     backward_kernel(
-        batch * heads * parts * (block_size // tiling.rows),
+        batch * heads * parts * (tiling.block_size // tiling.rows),
         tiling,
         k=view(k),
         v=view(v),
         q_desc=flash.describe(q, tiling),
         grad_out_desc=flash.describe(grad_out, tiling),
         statistics_desc=flash.describe_statistics(statistics, tiling),
-        choosers_ptr=choosers,
-        parts_ptr=table,
+        inverse_ptr=inverse,
         sums_ptr=sums,
         batches=batch,
         tokens=tokens,
-        padded=padded,
+        padded=sums.shape[2],
         heads=heads,
         kv_heads=kv_heads,
         window=min(window or tokens, tokens),
-        choices=0 if choosers is None else choosers.shape[2],
+        inverse_length=0 if inverse is None else inverse.shape[1],
         parts=parts,
         log2_scale=scale * LOG2_E,
         LOCAL=int(window is not None),

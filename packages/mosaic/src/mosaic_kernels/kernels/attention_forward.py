@@ -75,19 +75,24 @@ def forward_kernel(
         chosen = flash.listed(lists_ptr + own * slots, count, end, tokens, TILING)
         out, lse = flash.attend(queries, k_desc, v_desc, batch, kv_head, chosen, log2_scale, TILING)
         row, valid = _locate(base, tokens - first, heads, TILING)
-        if lse_ptr is not None:
-            tl.store(lse_ptr + LOCAL * branch + row, lse, valid)
-            flash.store(local_ptr + (LOCAL * branch + row) * TILING.dim, valid, out, TILING)
 
-    if weights_ptr is not None:
-        local = flash.load(local_ptr + row * TILING.dim, valid, TILING)
-        mixed = tl.load(weights_ptr + row, valid).to(tl.float32)[:, None] * local
+    if weights_ptr is not None:  # all the loads go first, so that they wait together
+        local_weight = tl.load(weights_ptr + row, valid)
+        compressed_weight = tl.load(weights_ptr + branch + row, valid)
+        selected_weight = tl.load(weights_ptr + 2 * branch + row, valid)
+        local = flash.fetch(local_ptr + row * TILING.dim, valid, TILING)
         if compressed_ptr is not None:
             own_row = compressed_ptr + (block * heads + head) * TILING.dim + 0 * row
-            compressed = flash.load(own_row, valid, TILING)
-            mixed += tl.load(weights_ptr + branch + row, valid).to(tl.float32)[:, None] * compressed
+            compressed = flash.fetch(own_row, valid, TILING)
+    if lists_ptr is not None and lse_ptr is not None:
+        tl.store(lse_ptr + LOCAL * branch + row, lse, valid)
+        flash.store(local_ptr + (LOCAL * branch + row) * TILING.dim, valid, out, TILING)
+    if weights_ptr is not None:
+        mixed = local_weight.to(tl.float32)[:, None] * flash.arrive(local, TILING)
+        if compressed_ptr is not None:
+            mixed += compressed_weight.to(tl.float32)[:, None] * flash.arrive(compressed, TILING)
         if lists_ptr is not None:
-            mixed += tl.load(weights_ptr + 2 * branch + row, valid).to(tl.float32)[:, None] * out
+            mixed += selected_weight.to(tl.float32)[:, None] * out
         flash.store(out_ptr + row * TILING.dim, valid, mixed, TILING)
 
 

@@ -8,7 +8,7 @@ from .attention_backward import accumulate
 from .attention_forward import attend
 from .gradients import gradients
 from .lists import distinct_blocks
-from .statistics import statistics
+from .prepare import Softmax
 
 
 def forward(
@@ -39,8 +39,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Launch the backward pass. See `reference.backward`."""
     grad_out, q, k, v = map(addressable, (grad_out, q, k, v))
-    own = statistics(grad_out, grad_lse, out, lse, None if lists is None else block_size)
-    inputs = grad_out, own, q, k, v, scale
+    inputs = grad_out, Softmax(grad_out, grad_lse, out, lse), q, k, v, scale
     if lists is None:
         sums = accumulate(*inputs, window=block_size)
     else:

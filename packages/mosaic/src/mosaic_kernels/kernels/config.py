@@ -2,9 +2,8 @@
 
 from .._shared import flash
 
-PICK_CHUNK = 128  # the scores of a row that `select` holds at once
 LIST_CHUNK = 32  # the indices of a row that `lists` compares at once
-INVERT_CHUNK = 4096  # the indices that `invert` files at once
+INVERT_CHUNK = 1024  # the indices that `invert` files at once
 
 
 def streaming_rows(dim: int, block_size: int | None = None) -> int:

@@ -4,21 +4,36 @@ One program does a counting sort for one KV head. It also cuts long lists into p
 block that everyone chose does not leave one multiprocessor working alone. A part is a row
 `(key block, start, end)` of a table. The first part of each block comes last in the table, in
 order; the further parts are the longest, so they go first, and spare rows between name block -1.
+
+A head's inverse is that table, then the query blocks that its ranges point at, then the sort's
+cursors. They share a tensor, since each allocation takes the host half as long as a launch.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared.launching import Launcher
 from . import config
 
+_CHUNK = tl.constexpr(config.INVERT_CHUNK)
 
-class Inverse(NamedTuple):
-    choosers: Tensor  # [B,Hkv,N·n]: query blocks, by the key block that they chose
-    parts: Tensor  # [B,Hkv,parts,3]
+
+class Sizes(NamedTuple):
+    blocks: Any = 0
+    slots: Any = 0
+    longest: Any = 0  # the most choosers in a part
+    parts: Any = 0
+    length: Any = 0  # of one KV head's inverse
+
+
+def sizes_of(lists: Tensor) -> Sizes:
+    """The sizes for lists `[B,N,Hkv,n]`."""
+    _, blocks, _, slots = lists.shape
+    longest = config.longest_list(slots)
+    parts = blocks + blocks * slots // longest
+    return Sizes(blocks, slots, longest, parts, 3 * parts + blocks * slots + blocks)
 
 
 @triton.jit
@@ -30,40 +45,35 @@ def _store_part(
     tl.store(ptr + 2, end, valid)
 
 
-@Launcher
-@triton.jit(do_not_specialize=["blocks", "kv_heads", "slots", "longest", "parts"])
-def invert_kernel(
+@triton.jit
+def invert(
     lists_ptr: tl.tensor,
-    cursors_ptr: tl.tensor,
-    choosers_ptr: tl.tensor,
-    parts_ptr: tl.tensor,
-    blocks: tl.tensor,
+    inverse_ptr: tl.tensor,
+    group: tl.tensor,
     kv_heads: tl.tensor,
-    slots: tl.tensor,
-    longest: tl.tensor,
-    parts: tl.tensor,
-    CHUNK: tl.constexpr,
+    sizes: Sizes,
 ) -> None:
-    program, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, CHUNK)
-    lists_ptr += (program // kv_heads * blocks * kv_heads + program % kv_heads) * slots
-    cursors_ptr += program * blocks
-    choosers_ptr += program * blocks * slots
-    parts_ptr += program * parts * 3
+    """Invert one KV head's lists of distinct blocks, where -1 is none. `group` counts all heads."""
+    blocks, slots, longest, parts, length = sizes
+    group, lanes = group.to(tl.int64), tl.arange(0, _CHUNK)
+    lists_ptr += (group // kv_heads * blocks * kv_heads + group % kv_heads) * slots
+    inverse_ptr += group * length
+    cursors_ptr = inverse_ptr + length - blocks
 
-    for first in range(0, parts, CHUNK):
+    for first in range(0, parts, _CHUNK):
         tl.store(cursors_ptr + first + lanes, 0, first + lanes < blocks)
-        tl.store(parts_ptr + (first + lanes) * 3, -1, first + lanes < parts)
+        tl.store(inverse_ptr + (first + lanes) * 3, -1, first + lanes < parts)
     for filing in tl.static_range(2):  # count each block's choosers, then file them
         tl.debug_barrier()
-        for first in range(0, blocks * slots, CHUNK):
+        for first in range(0, blocks * slots, _CHUNK):
             chooser, slot = (first + lanes) // slots, (first + lanes) % slots
             chosen = tl.load(lists_ptr + chooser * kv_heads * slots + slot, chooser < blocks, -1)
             place = tl.atomic_add(cursors_ptr + chosen, 1, chosen >= 0, sem="relaxed")
             if filing:
-                tl.store(choosers_ptr + place, chooser, chosen >= 0)
+                tl.store(inverse_ptr + place, chooser, chosen >= 0)
         if not filing:
             tl.debug_barrier()
-            _lay_out(cursors_ptr, parts_ptr, blocks, longest, parts, CHUNK // 8)
+            _lay_out(cursors_ptr, inverse_ptr, blocks, longest, parts, _CHUNK // 8)
 
 
 @triton.jit
@@ -76,7 +86,7 @@ def _lay_out(
     CHUNK: tl.constexpr,
 ) -> None:
     """Replace each block's count by where its list starts, and write the table of parts."""
-    filed, further_parts = 0, 0
+    filed, further_parts = 3 * parts, 0
     for first in range(0, blocks, CHUNK):
         block = first + tl.arange(0, CHUNK)
         count = tl.load(cursors_ptr + block, block < blocks, 0, cache_modifier=".cg")
@@ -91,28 +101,3 @@ def _lay_out(
             _store_part(row + part * 3, block, start, tl.minimum(start + longest, end), start < end)
         filed += tl.sum(count)
         further_parts += tl.sum(further)
-
-
-def invert(lists: Tensor) -> Inverse:
-    """Invert lists `[B,N,Hkv,n]` of distinct blocks, where -1 is none."""
-    batch, blocks, kv_heads, slots = lists.shape
-    longest = config.longest_list(slots)
-    parts = blocks + blocks * slots // longest
-    inverse = Inverse(
-        lists.new_empty(batch, kv_heads, blocks * slots), lists.new_empty(batch, kv_heads, parts, 3)
-    )
-    invert_kernel(
-        batch * kv_heads,
-        lists_ptr=lists,
-        cursors_ptr=lists.new_empty(batch, kv_heads, blocks),
-        choosers_ptr=inverse.choosers,
-        parts_ptr=inverse.parts,
-        blocks=blocks,
-        kv_heads=kv_heads,
-        slots=slots,
-        longest=longest,
-        parts=parts,
-        CHUNK=config.INVERT_CHUNK,
-        num_warps=16,
-    )
-    return inverse

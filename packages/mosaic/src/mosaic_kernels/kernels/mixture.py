@@ -10,8 +10,8 @@ from .attention_backward import accumulate
 from .attention_forward import attend
 from .gradients import gradients
 from .pool import pool
+from .prepare import Softmax
 from .select import select
-from .statistics import statistics
 from .ungate import ungate
 
 
@@ -116,7 +116,8 @@ def mixed_backward(
     )
     del grad_branches  # so that the gradients can take its memory
     if grad_compressed is not None:
-        own = statistics(grad_compressed, None, saved.compressed, saved.compressed_lse)
+        softmax = Softmax(grad_compressed, None, saved.compressed, saved.compressed_lse)
         pooled = _split(saved.pooled, q, k)
-        pooled_sums = accumulate(grad_compressed, own, *pooled, scale, window=pooled[0].shape[1])
+        blocks = saved.pooled.shape[1]
+        pooled_sums = accumulate(grad_compressed, softmax, *pooled, scale, window=blocks)
     return *gradients(sums, q, k, scale, pooled_sums, block_size), grad_weights

@@ -1,8 +1,8 @@
 """Score every pair of blocks, then pick each row's best.
 
-Scores are written as integers that sort alike. One warp then owns a row, and picks one block at a
-time: the best that ranks below its last pick. A pick rereads the row from the cache, which is
-little beside attending to the block, and works for any N and any count.
+Scores are written as integers that sort alike. One warp then owns a row, and runs a tournament:
+each lane holds the leader of every 32nd block. When a leader is picked, the whole warp rereads that
+lane's blocks for its successor. This works for any N and any count.
 """
 
 import torch
@@ -15,7 +15,8 @@ from .._shared.launching import Launcher
 from .._shared.sizes import ceil_div
 from . import config
 
-_WORST = tl.constexpr(-(2**63))
+_LANES = tl.constexpr(32)
+_WORST = tl.constexpr(-(2**31))  # below every score
 _LAST = tl.constexpr(2**31 - 1)
 
 
@@ -56,28 +57,40 @@ def score_kernel(
     tl.store(scores_ptr + row[:, None] * blocks + other[None, :], _sortable(scores), inside)
 
 
+@triton.jit
+def _best(score: tl.tensor, block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The top score, and the earliest block that has it."""
+    top = tl.max(score)
+    return top, tl.min(tl.where(score == top, block, _LAST))
+
+
 @Launcher
 @triton.jit(do_not_specialize=["blocks", "block_count"])
 def pick_kernel(
-    scores_ptr: tl.tensor,
-    lists_ptr: tl.tensor,
-    blocks: tl.tensor,
-    block_count: tl.tensor,
-    CHUNK: tl.constexpr,
+    scores_ptr: tl.tensor, lists_ptr: tl.tensor, blocks: tl.tensor, block_count: tl.tensor
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    # A rank holds the score, then the block's number reversed, so that no two are equal.
-    last_pick = tl.full([], -(_WORST + 1), tl.int64)
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, _LANES)
+    scores_ptr += row * blocks
+    leader_score, leader = tl.full([_LANES], _WORST, tl.int32), lane
+    for first in tl.range(0, blocks, _LANES, loop_unroll_factor=4):
+        score = tl.load(scores_ptr + first + lane, first + lane < blocks, _WORST)
+        leader = tl.where(score > leader_score, first + lane, leader)
+        leader_score = tl.maximum(score, leader_score)
+
     for slot in range(block_count):
-        best = tl.full([CHUNK], _WORST, tl.int64)
-        for first in range(0, blocks, CHUNK):
-            block = first + tl.arange(0, CHUNK)
-            score = tl.load(scores_ptr + row * blocks + block, block < blocks)
-            rank = score.to(tl.int64) << 32 | (_LAST - block)
-            best = tl.where((block < blocks) & (rank < last_pick) & (rank > best), rank, best)
-        last_pick = tl.max(best)
-        pick = tl.where(last_pick == _WORST, -1, _LAST - (last_pick & _LAST))
-        tl.store(lists_ptr + row * block_count + slot, pick)
+        picked_score, pick = _best(leader_score, leader)
+        tl.store(lists_ptr + row * block_count + slot, tl.where(picked_score == _WORST, -1, pick))
+        next_score, next_block = tl.full([_LANES], _WORST, tl.int32), lane
+        for first in range(pick % _LANES, blocks, _LANES * _LANES):
+            block = first + lane * _LANES
+            score = tl.load(scores_ptr + block, block < blocks, _WORST)
+            unpicked = (score < picked_score) | (score == picked_score) & (block > pick)
+            better = unpicked & (score > next_score)
+            next_score = tl.where(better, score, next_score)
+            next_block = tl.where(better, block, next_block)
+        successor_score, successor = _best(next_score, next_block)
+        leader_score = tl.where(lane == pick % _LANES, successor_score, leader_score)
+        leader = tl.where(lane == pick % _LANES, successor, leader)
 
 
 def select(q: Tensor, k: Tensor, lists: Tensor, gqa: bool) -> Tensor:
@@ -98,7 +111,7 @@ def select(q: Tensor, k: Tensor, lists: Tensor, gqa: bool) -> Tensor:
         num_stages=1,
     )
     rows = batch * blocks * kv_heads
-    pick_kernel(rows, scores, lists, blocks, lists.shape[-1], config.PICK_CHUNK, num_warps=1)
+    pick_kernel(rows, scores, lists, blocks, lists.shape[-1], num_warps=1)
     return lists
 
 
