@@ -196,7 +196,7 @@ def _cold_seconds(name: str) -> float:
 
 
 def host_times() -> Iterator[Row]:
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4)) as pool:  # so that none waits
         cold = dict(zip(OPS, pool.map(_cold_seconds, OPS), strict=True))
     for name, (make, _) in OPS.items():
         call = make(TINY)
