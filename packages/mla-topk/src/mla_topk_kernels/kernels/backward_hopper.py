@@ -11,7 +11,7 @@ one warp group does nothing else, and is kept a tile behind the others:
     scatterer   takes P and grad_scores into registers, and turns them into grad_kv piece by piece
 
 Shared memory holds q, grad_out and a single tile. Summing two programs' shares within a cluster
-first would not help: writes to another multiprocessor are no faster than those to L2.
+first would not help: it halves the adds, but as many bytes leave each multiprocessor.
 """
 
 from typing import Any
