@@ -44,6 +44,7 @@ def pytest_configure(config: pytest.Config) -> None:
     settings.load_profile("seeded")
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)
+        os.environ.setdefault("OMP_NUM_THREADS", "1")  # for children, whose threads would spin
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -71,6 +72,9 @@ def run_pytest(request: pytest.FixtureRequest) -> Callable[..., str]:
     def run(*args: str, launcher: tuple[str, ...] = (), **env: str) -> str:
         folder = str(Path(request.path).parent)
         command = [*launcher, sys.executable, "-m", "pytest", "-q", "-o", "pythonpath=", folder]
+        # Alone, a long child would leave the other workers' cores idle at the end of a run.
+        if (workers := os.environ.get("PYTEST_XDIST_WORKER_COUNT")) and not launcher:
+            command += [f"--numprocesses={min(int(workers), 2)}", "--dist=worksteal"]
         child = subprocess.run(
             [*command, *args], env=subprocess_env(**env), capture_output=True, text=True
         )
