@@ -18,11 +18,13 @@ def interpreting() -> bool:
 
 
 def runs_triton(x: Tensor) -> bool:
-    """Whether `x` goes to Triton kernels rather than to the reference.
+    """Whether `x` goes to Triton kernels rather than to the reference. An empty one never does.
 
     Raises:
         TypeError: For a dtype that the interpreter would silently get wrong.
     """
+    if x.numel() == 0:
+        return False
     if not interpreting():
         return x.is_cuda
     if x.dtype not in (torch.float16, torch.float32):

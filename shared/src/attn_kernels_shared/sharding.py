@@ -18,7 +18,7 @@ _PLAIN = Tensor, int, float, bool, type(None)  # quicker to rule out than to ask
 
 def is_dtensor(x: object) -> bool:
     """Tell without importing `torch.distributed`, which is slow and may be missing."""
-    return isinstance(x, Tensor) and hasattr(x, "device_mesh")
+    return type(x) not in _PLAIN and isinstance(x, Tensor) and hasattr(x, "device_mesh")
 
 
 def whole(x: Any) -> Any:
@@ -44,7 +44,7 @@ def over_heads(results: Any, **axes: int) -> Callable[[Function], Function]:
         @wraps(op)
         def call(*args: Any, **kwargs: Any) -> Any:
             for value in (*args, *kwargs.values()):
-                if type(value) not in _PLAIN and is_dtensor(value):
+                if is_dtensor(value):
                     arguments = dict(zip(names[: len(args)], args, strict=True), **kwargs)
                     return _call_locally(op, names[0], arguments, axes, results)
             return op(*args, **kwargs)

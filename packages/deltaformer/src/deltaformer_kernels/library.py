@@ -24,7 +24,7 @@ def _forward(
     keep_a: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """See `reference.forward`. Only the first result carries a gradient."""
-    with implementation(__package__, q, q.numel() > 0 and runs_triton(q)) as impl:
+    with implementation(__package__, q, runs_triton(q)) as impl:
         return impl.forward(q, k, v, beta, offsets, lengths, scale, gated, keep_a)
 
 
@@ -42,7 +42,7 @@ def _backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """See `reference.backward`."""
-    with implementation(__package__, q, q.numel() > 0 and runs_triton(q)) as impl:
+    with implementation(__package__, q, runs_triton(q)) as impl:
         return impl.backward(grad_out, q, k, beta, u, a, lse, gate_logit, offsets, lengths, scale)
 
 
@@ -66,7 +66,7 @@ def _decode(
         check_values(
             needed <= capacity, f"lengths must fit the cache's capacity, {capacity}", needed
         )
-    with implementation(__package__, q, q.numel() > 0 and runs_triton(q)) as impl:
+    with implementation(__package__, q, runs_triton(q)) as impl:
         return impl.decode(q, k, v, beta, counts, k_cache, u_cache, lengths, scale)
 
 

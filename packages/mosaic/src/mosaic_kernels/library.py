@@ -17,13 +17,8 @@ from ._shared.operators import define, with_shortcut
 _NAMESPACE = namespace_of(__name__)
 
 
-def uses_kernels(q: Tensor) -> bool:
-    """Whether q goes to the kernels rather than to the reference."""
-    return q.numel() > 0 and runs_triton(q)
-
-
 def _implementation(q: Tensor) -> AbstractContextManager[ModuleType]:
-    return implementation(__package__, q, uses_kernels(q))
+    return implementation(__package__, q, runs_triton(q))
 
 
 def _topk(q: Tensor, k: Tensor, block_count: int, gqa: bool) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from . import library, reference
 from ._shared import checks
-from ._shared.dispatch import precise_dtype
+from ._shared.dispatch import precise_dtype, runs_triton
 from ._shared.offsets import prepare_indices
 from ._shared.sharding import is_dtensor, over_heads
 
@@ -253,7 +253,7 @@ def mosaic_attn_func(
     weights = _share_out(_stacked_weights(weight_ba_cmp_slc, q), compress, select)
     # The fused kernels select among the heads that they see, which must then be whole groups.
     groups_span_ranks = is_dtensor(q) and q.shape[2] > k.shape[2] and (k.shape[2] == 1 or not gqa)
-    if library.uses_kernels(q) and not (select and groups_span_ranks):
+    if runs_triton(q) and not (select and groups_span_ranks):
         return _fused(q, k, v, weights, (*sizes, sparse_block_count), compress, gqa)
     block_indices = None
     if select:

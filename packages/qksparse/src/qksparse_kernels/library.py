@@ -13,7 +13,7 @@ _NAMESPACE = namespace_of(__name__)
 
 def _lsh(x: Tensor, rotations: Tensor) -> Tensor:
     """See `reference.lsh`."""
-    with implementation(__package__, x, x.numel() > 0 and runs_triton(x)) as impl:
+    with implementation(__package__, x, runs_triton(x)) as impl:
         return impl.lsh(x, rotations)
 
 
@@ -37,7 +37,7 @@ def _forward(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     """See `reference.forward`. Only the first result carries a gradient."""
-    with implementation(__package__, q, q.numel() > 0 and runs_triton(q)) as impl:
+    with implementation(__package__, q, runs_triton(q)) as impl:
         return impl.forward(q, k, v, order, counts, offsets, allow_self, scale)
 
 
@@ -55,7 +55,7 @@ def _backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `reference.backward`."""
-    with implementation(__package__, q, q.numel() > 0 and runs_triton(q)) as impl:
+    with implementation(__package__, q, runs_triton(q)) as impl:
         return impl.backward(grad_out, q, k, v, out, lse, order, counts, offsets, allow_self, scale)
 
 

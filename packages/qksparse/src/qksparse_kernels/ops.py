@@ -179,6 +179,6 @@ def check_rate(name: str, rate: float) -> None:
         raise ValueError(f"{name} must be between 0 and 1, got {rate}")
 
 
-def random_keep(x: Tensor, drop_rate: float) -> Tensor:
+def random_keep(x: Tensor, drop_rate: float | Tensor) -> Tensor:
     """A mask for `[B,T,heads,D]` that drops each token of each head with this probability."""
     return torch.rand(x.shape[:3], device=x.device, dtype=torch.float32) >= drop_rate

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import reference
 from ._shared.testing import assert_op_accurate, random_qkv
-from .ops import hash_sparse_attn, qk_sparse_attn
+from .ops import hash_sparse_attn, qk_sparse_attn, random_keep
 
 
 def make_inputs(
@@ -29,7 +29,7 @@ def make_inputs(
 
 def random_masks(inputs: Sequence[Tensor], drop_rate: float | Tensor) -> list[Tensor]:
     """Masks for q and k. The rate may differ by head."""
-    return [torch.rand(x.shape[:3], device=x.device) >= drop_rate for x in inputs[:2]]
+    return [random_keep(x, drop_rate) for x in inputs[:2]]
 
 
 def random_buckets(inputs: Sequence[Tensor], count: int, lowest: int = 0) -> list[Tensor]:
