@@ -41,10 +41,8 @@ class Call(NamedTuple):
         """The forward, and the backward if there is one."""
         if not self.differentiable:
             return self.forward
-        leaves, grad = (
-            [x.detach().requires_grad_() for x in self.inputs],
-            torch.randn_like(self.forward()),
-        )
+        leaves = [x.detach().requires_grad_() for x in self.inputs]
+        grad = torch.randn_like(self.op(*leaves))
         return lambda: torch.autograd.grad(self.op(*leaves), leaves, grad)
 
 

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mosaic_kernels import attn_topk, library, mosaic_attn_func, mosaic_sparse_attn
 from mosaic_kernels._shared.testing import (
+    assert_recorded,
     assert_replays,
     assert_same_but_for_rounding,
     deterministic,
@@ -99,3 +100,10 @@ def test_a_second_derivative_raises():
     grad_q, *_ = torch.autograd.grad(both_ops(*leaves).sum(), leaves, create_graph=True)
     with pytest.raises(RuntimeError, match="autograd"):
         grad_q.sum().backward()
+
+
+@pytest.mark.interpreted
+def test_repeated_calls_are_replayed(kernel_device, dtype):
+    inputs, grad_out = make(100, dtype, kernel_device)
+    assert_recorded(lambda *x: output_and_gradients(both_ops, x, grad_out), inputs)
+    assert_recorded(lambda *x: [both_ops(*x)], inputs)

@@ -8,6 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from qksparse_kernels import hash_sparse_attn, library, lsh_buckets, qk_sparse_attn
 from qksparse_kernels._shared.testing import (
+    assert_recorded,
     assert_replays,
     assert_same_but_for_rounding,
     deterministic,
@@ -100,3 +101,12 @@ def test_a_second_derivative_raises():
     grad_q, *_ = torch.autograd.grad(both_ops(*leaves).sum(), leaves, create_graph=True)
     with pytest.raises(RuntimeError, match="autograd"):
         grad_q.sum().backward()
+
+
+@pytest.mark.interpreted
+def test_repeated_calls_are_replayed(kernel_device, dtype):
+    inputs, grad_out = make(100, dtype, kernel_device)
+    offsets = torch.tensor([0, 30, 90], device="cuda") if kernel_device == "cuda" else None
+    op = partial(both_ops, offsets=offsets)
+    assert_recorded(lambda *x: output_and_gradients(op, x, grad_out), inputs)
+    assert_recorded(lambda *x: [op(*x)], inputs)

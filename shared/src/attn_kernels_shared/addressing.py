@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from .recording import misalignment
 from .sizes import padded_dim
 
 tile_width = triton.constexpr_function(padded_dim)
@@ -26,7 +27,7 @@ class Descriptor(TensorDescriptor):
 def addressable(x: Tensor) -> Tensor:
     """Return `x`, or a copy if its rows are not the 16-byte aligned runs a descriptor needs."""
     *outer, inner = x.stride()
-    aligned = (x.data_ptr() | math.gcd(*outer) * x.itemsize) % 16 == 0
+    aligned = (misalignment(x) | math.gcd(*outer) * x.itemsize) % 16 == 0
     if aligned and inner == 1 and 0 not in outer:
         return x
     return x.clone(memory_format=torch.contiguous_format)

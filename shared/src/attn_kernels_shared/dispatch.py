@@ -11,6 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .recording import abandon
+
+PLAIN_TENSORS = Tensor, torch.nn.Parameter  # the types that intercept no operator
+
 
 def interpreting() -> bool:
     """Whether Triton runs kernels in its interpreter."""
@@ -42,17 +46,21 @@ def namespace_of(module: str) -> str:
     return module.rpartition(".")[0].replace(".", "_")
 
 
+def is_traced() -> bool:
+    """Whether the compiler, a dispatch mode or a function transform watches operators."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+    )
+
+
 def is_plain_eager(*tensors: Tensor) -> bool:
     """Whether nothing traces or intercepts operators, so that one's body may be called directly.
 
     The dispatcher's trip through Python takes longer than a small kernel runs.
     """
-    return (
-        not torch.compiler.is_compiling()
-        and not torch._C._len_torch_dispatch_stack()
-        and not torch._C._are_functorch_transforms_active()
-        and all(type(x) is Tensor and not x.is_meta for x in tensors)
-    )
+    return not is_traced() and all(type(x) in PLAIN_TENSORS and not x.is_meta for x in tensors)
 
 
 _import = cache(import_module)
@@ -72,8 +80,10 @@ def implementation(
     The kernels are imported on first use, so the CPU path needs neither Triton nor TileLang.
     """
     if not use_kernels:
+        abandon()
         return _giving(_import(f"{package}.reference"), torch.autocast("cpu", enabled=False))
     kernels = _import(f"{package}.kernels")
     if x.is_cuda and x.get_device() != torch.cuda.current_device():
+        abandon()
         return _giving(kernels, torch.cuda.device_of(x))
     return nullcontext(kernels)

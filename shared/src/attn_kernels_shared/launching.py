@@ -1,11 +1,14 @@
 """Launching a Triton kernel with little work on the host."""
 
 from collections.abc import Hashable
+from dataclasses import fields
 from functools import cache
 from typing import Any
 
 import triton
 from torch import Tensor
+
+from .recording import Later, thread, unrecorded
 
 _OPTIONS = {"enable_fp_fusion": True}  # Triton 3.10 turns it off by default
 
@@ -45,6 +48,26 @@ def _kinds(values: list[Any], places: list[int]) -> list[object]:
     return kinds
 
 
+def _again(value: Any, as_address: bool = False) -> object:
+    """Say how a replay makes this argument from its own tensors."""
+    if isinstance(value, Tensor):
+        return Later(Tensor.data_ptr, [value]) if as_address else value
+    if isinstance(value, tuple):  # a `View`
+        return Later(type(value), [_again(field, as_address) for field in value])
+    if hasattr(value, "block_shape"):
+        return Later(type(value), [getattr(value, field.name) for field in fields(value)])
+    return value
+
+
+def _run(compiled: Any, programs: int, device: int, *values: Any) -> None:
+    if getattr(hook := triton.knobs.runtime.launch_enter_hook, "calls", hook):  # a profiler
+        compiled[(programs, 1, 1)](*values)
+    else:
+        stream = triton.runtime.driver.active.get_current_stream(device)
+        kernel = compiled.function, compiled.packed_metadata
+        compiled.run(programs, 1, 1, stream, *kernel, None, None, None, *values)
+
+
 class Launcher:
     """Decorates a `triton.jit` kernel that runs on a one-dimensional grid.
 
@@ -68,17 +91,26 @@ class Launcher:
     def __call__(self, programs: int, *args: Any, **kwargs: Any) -> None:
         """Launch `programs` programs. Every parameter must be given."""
         if not self._names:
-            self.kernel[(programs,)](*args, **kwargs)
+            unrecorded(self.kernel[(programs,)], *args, **kwargs)
+            if recording := thread.recording:
+                named = {name: _again(value) for name, value in kwargs.items()}
+                recording.add(self.kernel[(programs,)], [*map(_again, args)], named)
             return
         values = [*args, *map(kwargs.pop, self._names[len(args) :])]
-        driver, raw = triton.runtime.driver.active, values.copy()
-        device = driver.get_current_device()
-        constants = map(values.__getitem__, self._constants)
-        key = device, *kwargs.items(), *constants, *_kinds(raw, self._specialised)
-        if (compiled := self._compiled.get(key)) is None:
-            self._compiled[key] = self.kernel[(programs,)](*values, **kwargs, **_OPTIONS)
-        elif getattr(hook := triton.knobs.runtime.launch_enter_hook, "calls", hook):  # a profiler
-            compiled[(programs, 1, 1)](*values)
-        else:
-            where = driver.get_current_stream(device), compiled.function, compiled.packed_metadata
-            compiled.run(programs, 1, 1, *where, None, None, None, *raw)
+        device = triton.runtime.driver.active.get_current_device()
+        compiled = unrecorded(self._launch, programs, device, values, kwargs)
+        if recording := thread.recording:
+            again = [_again(value, as_address=True) for value in values]
+            recording.add(_run, [compiled, programs, device, *again])
+
+    def _launch(
+        self, programs: int, device: int, values: list[Any], options: dict[str, Any]
+    ) -> object:
+        """Return the variant that was launched."""
+        raw, constants = values.copy(), map(values.__getitem__, self._constants)
+        key = device, *options.items(), *constants, *_kinds(raw, self._specialised)
+        if (compiled := self._compiled.get(key)) is not None:
+            _run(compiled, programs, device, *raw)
+            return compiled
+        self._compiled[key] = self.kernel[(programs,)](*values, **options, **_OPTIONS)
+        return self._compiled[key]

@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .recording import step
+
 
 class _Permute(torch.autograd.Function):
     """A gather whose gradient is the inverse gather, rather than a scatter with atomics."""
@@ -40,10 +42,10 @@ class Compaction:
 
     def apply(self, x: Tensor) -> Tensor:
         """Move the kept tokens of `x` to the front."""
-        moved: Tensor = _Permute.apply(x.flatten(0, 1), self._source, self._target)
+        moved: Tensor = step(_Permute.apply, x.flatten(0, 1), self._source, self._target)
         return moved.view(x.shape)
 
     def undo(self, x: Tensor) -> Tensor:
         """Put the tokens of `x` back where they came from."""
-        moved: Tensor = _Permute.apply(x.flatten(0, 1), self._target, self._source)
+        moved: Tensor = step(_Permute.apply, x.flatten(0, 1), self._target, self._source)
         return moved.view(x.shape)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .checks import INDEX_DTYPES, check_dtype, check_same_device, check_shape, check_values
+from .recording import abandon
 
 
 def _check_form(name: str, offsets: Tensor) -> None:
@@ -40,6 +41,7 @@ def send(name: str, x: Tensor, device: torch.device) -> Tensor:
     if x.device.type != "cpu":
         raise ValueError(f"{name} must be on the CPU or on {device}, got {x.device}")
     if device.type == "cuda" and not torch.compiler.is_compiling():
+        abandon()
         if torch.cuda.is_current_stream_capturing():
             raise ValueError(f"{name} must be on {device} while a CUDA graph is captured, got cpu")
         # Always a copy, even of pinned memory: the caller may refill theirs before it is read.

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from .dispatch import is_plain_eager
+from .recording import step
+from .replay import replayed
 
 
 def define(namespace: str, *bodies: Callable[..., Any]) -> list[Any]:
@@ -27,7 +29,8 @@ def with_shortcut(
 
     The result calls the operator's `body` itself where nothing traces or intercepts operators.
     """
-    recorded = operator  # without a gradient, a backward through it raises
+    body = replayed(body)
+    with_autograd = operator  # without a gradient, a backward through it raises
     if save is not None and differentiate is not None:
         operator.register_autograd(differentiate, setup_context=save)
 
@@ -38,14 +41,14 @@ def with_shortcut(
 
         methods = {"forward": staticmethod(forward), "backward": staticmethod(differentiate)}
         function: Any = type(body.__name__, (torch.autograd.Function,), methods)
-        recorded = super(torch.autograd.Function, function).apply  # past its work for functorch
+        with_autograd = super(torch.autograd.Function, function).apply  # past functorch's share
 
     def call(*inputs: Any) -> Any:
         tensors = [x for x in inputs if isinstance(x, Tensor)]
         if not is_plain_eager(*tensors):
             return operator(*inputs)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors):
-            return recorded(*inputs)
+            return step(with_autograd, *inputs)
         return body(*inputs)
 
     return call

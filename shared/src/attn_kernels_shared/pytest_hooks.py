@@ -11,12 +11,14 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from . import replay
 from .dispatch import interpreting
 from .testing import subprocess_env
 
 __all__ = [
     "device",
     "dtype",
+    "kernel_device",
     "pytest_configure",
     "pytest_runtest_setup",
     "release_memory",
@@ -51,12 +53,21 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu") and (interpreting() or not torch.cuda.is_available()):
         pytest.skip("needs a CUDA GPU")
     torch.manual_seed(0)
+    replay.forget()
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request: pytest.FixtureRequest) -> str:
     """Each device in turn."""
     return str(request.param)
+
+
+@pytest.fixture
+def kernel_device(device: str) -> str:
+    """Each device that runs Triton kernels: the CPU does only in the interpreter."""
+    if device == "cpu" and not interpreting():
+        pytest.skip("runs in the interpreter")
+    return device
 
 
 @pytest.fixture

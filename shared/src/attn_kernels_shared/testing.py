@@ -4,10 +4,12 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch import Tensor
 
+from . import replay
 from .accuracy import assert_accurate, get_err_ratio
 
 SHARED_MEMORY_LIMIT = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
@@ -105,6 +107,25 @@ def assert_replays(
         changing.normal_()
         graph.replay()
         compare(results, step())
+
+
+def assert_recorded(
+    op: Callable[..., Sequence[Tensor]],
+    inputs: Sequence[Tensor],
+    compare: Callable[[Sequence[Tensor], Sequence[Tensor]], None] = assert_same_but_for_rounding,
+) -> None:
+    """Require that all of `op` is recorded, and that its replay follows other float inputs."""
+    replay.forget()
+    with mock.patch.object(replay, "PATIENCE", 0):
+        op(*inputs)
+    recorded = dict(replay.known)
+    assert recorded, "nothing was recorded"
+    assert all(map(callable, recorded.values())), "a recording was abandoned"
+    others = [torch.randn_like(x) if x.is_floating_point() else x.clone() for x in inputs]
+    results = op(*others)
+    assert replay.known == recorded, "the other inputs have another layout"
+    replay.forget()
+    compare(results, op(*others))
 
 
 def subprocess_env(**overrides: str) -> dict[str, str]:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 from unittest import mock
 
 import tilelang
 import torch
 from torch import Tensor
+
+from .recording import misalignment, step, unrecorded
 
 # The kernels lay out their own pipelines and guard their own accesses.
 _PASSES = {
@@ -58,12 +60,20 @@ def _compile(
         "tl.disable_wgmma": not gpu.wgmma,
     }
     arch = f"sm_{gpu.arch}a" if gpu.arch in (90, 100) else f"sm_{gpu.arch}"
+    target = {"kind": "cuda", "arch": arch}
     return tilelang.compile(
-        kernel(*args), target={"kind": "cuda", "arch": arch}, pass_configs=passes
+        kernel(*args), target=target, pass_configs=passes, execution_backend="tvm_ffi"
     )
 
 
-build = cache(_compile)
+@cache
+def build(kernel: Callable[..., Any], gpu: Gpu, *args: Any, **options: bool) -> Callable[..., None]:
+    """`_compile`, and return the launch, for tensors on the current device.
+
+    It skips TileLang's Python wrapper, which is there to allocate results.
+    """
+    compiled = unrecorded(_compile, kernel, gpu, *args, **options)
+    return partial(step, compiled.adapter.get_exportable_executable())
 
 
 def dtype_name(x: Tensor) -> str:
@@ -73,7 +83,7 @@ def dtype_name(x: Tensor) -> str:
 def packed(x: Tensor) -> Tensor:
     """Return `x` contiguous and aligned for 16-byte copies, without a copy if it already is."""
     x = x.detach() if x.requires_grad else x
-    if x.is_contiguous() and x.data_ptr() % 16 == 0:
+    if x.is_contiguous() and misalignment(x) == 0:
         return x
     return x.clone(memory_format=torch.contiguous_format)
 

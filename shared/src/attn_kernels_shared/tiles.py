@@ -139,7 +139,7 @@ def prepare_tiles(
         slots = sequences * ceil_div(tokens, tile_size)
     else:
         slots = tokens // tile_size + sequences
-    table = torch.empty(slots, len(Tile._fields), dtype=torch.int32, device=x.device)
+    table = x.new_empty(slots, len(Tile._fields), dtype=torch.int32)
     _tiles_kernel(
         sequences,
         table,

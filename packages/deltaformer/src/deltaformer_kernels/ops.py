@@ -7,10 +7,12 @@ from . import library
 from ._shared import checks
 from ._shared.masks import Compaction
 from ._shared.offsets import prepare_cu_seqlens
+from ._shared.replay import replayed
 from ._shared.sharding import over_heads
 from .cache import DeltaFormerCache
 
 
+@replayed
 def _prepare(
     query_name: str,
     q: Tensor,
@@ -60,6 +62,7 @@ def check_packing(
     return prepare_cu_seqlens(cu_seqlens, x)
 
 
+@replayed
 @over_heads(2, q=2, k=2, v=2, beta=2)
 def deltaformer_attn(
     q: Tensor,
@@ -103,6 +106,7 @@ def deltaformer_attn(
     return _forward(inputs, order, offsets, scale, gated=True)[0]
 
 
+@replayed
 @over_heads(2, w=2, k=2, v=2, beta=2)
 def deltaformer_values(
     w: Tensor,

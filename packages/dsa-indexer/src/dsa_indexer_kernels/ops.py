@@ -6,12 +6,14 @@ from torch import Tensor
 from . import inputs, library
 from ._shared import checks
 from ._shared.offsets import prepare_key_ranges, prepare_slots
+from ._shared.replay import replayed
 from ._shared.sharding import over_heads
 
 MAX_TOPK = 8192  # the chosen keys wait in shared memory
 
 
 @torch.no_grad()
+@replayed
 @over_heads((-2, -1), x=-2)
 def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
     """Rotate each row of `x` `[...,D]` by a Hadamard matrix, and round it to e4m3.
@@ -33,6 +35,7 @@ def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
+@replayed
 @over_heads(None)
 def indexer_topk(
     q: Tensor,
@@ -104,6 +107,7 @@ def indexer_topk(
     return library.call_topk(q, weights, k, k_scale, ranges, topk, scale)
 
 
+@replayed
 @over_heads(None)
 def indexer_kl_loss(
     q: Tensor,

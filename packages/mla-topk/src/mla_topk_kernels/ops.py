@@ -7,6 +7,7 @@ from . import library, reference
 from ._shared import checks
 from ._shared.dispatch import precise_dtype
 from ._shared.offsets import prepare_key_ranges, prepare_slots, with_a_row
+from ._shared.replay import replayed
 from ._shared.sharding import SUMMED, is_dtensor, over_heads, whole
 
 MAX_DIM = 576  # q and two tiles of this width fill Hopper's shared memory
@@ -47,6 +48,7 @@ def _per_head(name: str, x: Tensor, layout: str, q: Tensor) -> Tensor:
     return checks.to_precise_dtype(name, x, layout, q, T=q.shape[0], H=q.shape[1])
 
 
+@replayed
 @over_heads(1, q=1, sink=0)
 def attend_with_statistics(
     q: Tensor,
@@ -142,6 +144,7 @@ def _target(
 
 
 @torch.no_grad()
+@replayed
 def attention_target(
     q: Tensor,
     kv: Tensor,
@@ -173,6 +176,7 @@ def attention_target(
 
 
 @torch.no_grad()
+@replayed
 def dense_attention_target(
     q: Tensor,
     kv: Tensor,

@@ -10,6 +10,7 @@ from . import library, reference
 from ._shared import checks
 from ._shared.dispatch import precise_dtype, runs_triton
 from ._shared.offsets import prepare_indices
+from ._shared.replay import replayed
 from ._shared.sharding import is_dtensor, over_heads
 
 HeadGrouping = Literal["released", "gqa"]
@@ -64,6 +65,7 @@ def mosaic_sparse_attn(
 ) -> tuple[Tensor, Tensor]: ...
 
 
+@replayed
 @over_heads(2, q=2, k=2, v=2, block_indices=2)
 def mosaic_sparse_attn(
     q: Tensor,
@@ -110,6 +112,7 @@ def mosaic_sparse_attn(
     return (out, lse) if return_lse else out
 
 
+@replayed
 @over_heads(None)
 def attn_topk(
     q: Tensor, k: Tensor, block_count: int, *, head_grouping: HeadGrouping = "released"
@@ -204,6 +207,7 @@ def _composed(
     return reference.three_branches(_attention, q, k, v, weights, *sizes, block_indices, compress)
 
 
+@replayed
 def mosaic_attn_func(
     q: Tensor,
     k: Tensor,

@@ -8,6 +8,7 @@ from . import library
 from ._shared import checks
 from ._shared.dispatch import precise_dtype
 from ._shared.offsets import prepare_cu_seqlens, send
+from ._shared.replay import replayed
 from ._shared.sharding import over_heads
 
 
@@ -45,6 +46,7 @@ def _attend(
     return library.call_forward(q, k, v, order, counts, offsets, allow_self, scale)[0]
 
 
+@replayed
 @over_heads(2, q=2, k=2, v=2, q_keep=2, k_keep=2)
 def qk_sparse_attn(
     q: Tensor,
@@ -82,6 +84,7 @@ def qk_sparse_attn(
     return _attend(q, k, v, masks, scale, cu_seqlens, are_masks=True, allow_self=True)
 
 
+@replayed
 @over_heads(2, q=2, k=2, v=2, q_bucket=2, k_bucket=2)
 def hash_sparse_attn(
     q: Tensor,
@@ -122,6 +125,7 @@ def check_bucket_count(n_buckets: int) -> None:
         raise ValueError(f"n_buckets must be even, got {n_buckets}")
 
 
+@replayed
 def lsh_buckets(
     x: Tensor,
     n_buckets: int,

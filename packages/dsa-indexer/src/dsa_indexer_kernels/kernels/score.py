@@ -10,8 +10,8 @@ and one's sum overlaps the other's product.
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
+from .._shared.addressing import Descriptor
 from .._shared.launching import Launcher
 from .._shared.sizes import ceil_div
 from .config import power_of_two, score_config, tile_channels
@@ -110,7 +110,7 @@ def score(
         ceil_div(len(slab), queries) * runs,
         q_ptr=q,
         weights_ptr=weights,
-        k_desc=TensorDescriptor(k, list(k.shape), [dim, 1], [config.key_block, channels]),
+        k_desc=Descriptor(k, list(k.shape), [dim, 1], [config.key_block, channels]),
         k_scale_ptr=k_scale,
         ranges_ptr=key_ranges,
         scores_ptr=scores,

@@ -1,0 +1,196 @@
+"""Writing down the PyTorch calls and launches that a function makes, as a function of its tensors.
+
+Only calls that are known never to read a tensor's values on the host are written down. At any
+other the recording is abandoned, and the function goes on as if nothing had been watching.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+SCALARS = frozenset({type(None), bool, int, float, str})
+
+# What these return follows from the layout of the function's arguments.
+_QUESTIONS = frozenset(
+    {"shape", "ndim", "dim", "numel", "__len__", "sym_min", "stride", "is_contiguous"}
+    | {"requires_grad", "_set_grad_enabled"}  # a step notices if the latter changed anything
+    | {"dtype", "itemsize", "element_size", "device", "get_device", "is_cuda", "is_meta"}
+)
+_CONVERSIONS = frozenset({"contiguous", "to", "float", "int"})  # which often do nothing
+_STEPS = _CONVERSIONS.union(
+    ["arange", "empty_like", "full_like", "new_empty", "new_full", "new_ones", "new_zeros"],
+    ["ones_like", "zeros_like", "zero_", "cat", "clone", "pad", "stack", "scatter_"],
+    ["__getitem__", "detach", "expand", "flatten", "permute", "reshape", "split_with_sizes"],
+    ["transpose", "unbind", "unflatten", "view"],
+    ["add", "add_", "sub", "__rsub__", "mul", "div", "neg", "logaddexp", "sum", "cumsum"],
+    ["clamp", "clamp_min", "linalg_vector_norm", "where"],
+    ["__eq__", "eq", "ne", "le", "lt", "all", "bucketize", "_assert_async"],
+)
+
+
+class Later(NamedTuple):
+    """An argument of a step that is computed anew each time, as `function(*args)`."""
+
+    function: Callable[..., Any]
+    args: Sequence[Any]
+
+
+class _Thread(threading.local):
+    recording: "Recording | None" = None
+
+
+thread = _Thread()
+
+
+def settings() -> tuple[object, ...]:
+    """What, besides its arguments, decides which calls a function makes."""
+    return (
+        torch.is_grad_enabled(),
+        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"),
+    )
+
+
+@contextmanager
+def _switched_to(recording: "Recording | None") -> Iterator[None]:
+    outer, thread.recording = thread.recording, recording
+    try:
+        yield
+    finally:
+        thread.recording = outer
+
+
+def _is_plain(value: object) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(_is_plain, value))  # type: ignore[call-overload]
+    return isinstance(value, Tensor) or type(value) in SCALARS
+
+
+def _reads_values(name: str, args: Sequence[Any]) -> bool:
+    """Whether a call is one of those that select by a mask, which sizes its result."""
+    if name == "__getitem__":
+        indices = args[1] if isinstance(args[1], tuple) else [args[1]]
+        return any(isinstance(i, Tensor) and i.dtype == torch.bool for i in indices)
+    return name == "where" and len(args) == 1
+
+
+class Recording(TorchFunctionMode):
+    """The source of a function that is being written. Tensors are `x0…`, and all else `c0…`."""
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        self.abandoned = False
+        self._settings = settings()
+        self._names = WeakTensorKeyDictionary()  # so that recording holds on to no memory
+        self._last_use: dict[str, int] = {}
+        self._constants: dict[str, Any] = {}
+        self._lines: list[str] = []
+        self._lines.append(f"def replay({self._bind(tuple(inputs))}):")
+
+    def run(self, call: Callable[[], Any]) -> tuple[Any, Callable[..., Any] | None]:
+        """Return `call()`, and a function that does the same for other inputs, if there is one."""
+        with _switched_to(self), self:
+            result = call()
+        last_line = f"return {self._expression(result)}"
+        if self.abandoned or not _is_plain(result):
+            return result, None
+        for name, line in self._last_use.items():
+            if 0 < line < len(self._lines):
+                self._lines[line] += f"; del {name}"
+        exec("\n ".join([*self._lines, last_line]), self._constants)
+        return result, self._constants.pop("replay")
+
+    def add(
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None = None,
+        result: object = None,
+    ) -> None:
+        """Write down a call that has been made."""
+        self.abandoned |= settings() != self._settings
+        call = self._call(function, args, kwargs or {})
+        if isinstance(result, Tensor):
+            call = f"{self._bind((result,))} = ({call},)"
+        elif isinstance(result, (tuple, list)):
+            call = f"{self._bind(result)} = {call}"
+        self._lines.append(call)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **kwargs or {})
+        if thread.recording is not self:
+            return result
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name in _QUESTIONS or (name in _CONVERSIONS and result is args[0]):
+            return result
+        if name in _STEPS and not _reads_values(name, args):
+            self.add(func, args, kwargs, result)
+        else:
+            self.abandoned = True
+        return result
+
+    def _bind(self, tensors: Any) -> str:
+        """Name some new tensors, and return the names as the target of an assignment."""
+        target = ""
+        for x in tensors:
+            self._names[x] = name = f"x{len(self._last_use)}"
+            self._last_use[name] = len(self._lines)
+            target += f"{name}, "
+        return target
+
+    def _call(self, function: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+        named = [f"{key}={self._expression(value)}" for key, value in kwargs.items()]
+        return f"{self._expression(function)}({', '.join([*map(self._expression, args), *named])})"
+
+    def _expression(self, value: object) -> str:
+        if isinstance(value, Later):
+            return self._call(value.function, value.args, {})
+        if isinstance(value, Tensor):
+            self.abandoned |= value not in self._names  # it is neither an input nor made from them
+            name: str = self._names.get(value, "unknown")
+            self._last_use[name] = len(self._lines)
+            return name
+        if type(value) in (tuple, list):
+            items = "".join(f"{self._expression(item)}, " for item in value)  # type: ignore[attr-defined]
+            return f"({items})" if type(value) is tuple else f"[{items}]"
+        if value is None or type(value) in (bool, int):
+            return repr(value)
+        name = f"c{len(self._constants)}"
+        self._constants[name] = value
+        return name
+
+
+def unrecorded(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `function` out of the sight of any recording."""
+    if thread.recording is None:
+        return function(*args, **kwargs)
+    with _switched_to(None):
+        return function(*args, **kwargs)
+
+
+def step(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function`, which returns tensors or nothing. A recording takes it as one call."""
+    if torch.compiler.is_compiling() or (recording := thread.recording) is None:
+        return function(*args)
+    result = unrecorded(function, *args)
+    recording.add(function, args, result=result)
+    return result
+
+
+def abandon() -> None:
+    """Say that what follows depends on more than the layout of the arguments."""
+    if not torch.compiler.is_compiling() and thread.recording is not None:
+        thread.recording.abandoned = True
+
+
+def misalignment(x: Tensor) -> int:
+    """The bytes by which `x` starts after a multiple of 16, which is part of its layout."""
+    address: int = unrecorded(Tensor.data_ptr, x)
+    return address % 16
