@@ -16,22 +16,26 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 
-# What these return follows from the layout of the function's arguments.
+# PyTorch's functions, by name. What the first return follows from the layout of the arguments.
 _QUESTIONS = frozenset(
-    {"shape", "ndim", "dim", "numel", "__len__", "sym_min", "stride", "is_contiguous"}
-    | {"requires_grad", "_set_grad_enabled"}  # a step notices if the latter changed anything
-    | {"dtype", "itemsize", "element_size", "device", "get_device", "is_cuda", "is_meta"}
+    {"shape", "ndim", "dim", "numel", "__len__", "sym_min", "stride", "is_contiguous", "dtype"}
+    | {"itemsize", "element_size", "device", "get_device", "is_cuda", "is_meta", "requires_grad"}
+    | {"_set_grad_enabled"}  # the next step notices if this changed anything
 )
+_ALLOCATIONS = frozenset({"empty_like", "new_empty", "new_empty_strided"})
 _CONVERSIONS = frozenset({"contiguous", "to", "float", "int"})  # which often do nothing
-_STEPS = _CONVERSIONS.union(
-    ["arange", "empty_like", "full_like", "new_empty", "new_full", "new_ones", "new_zeros"],
-    ["ones_like", "zeros_like", "zero_", "cat", "clone", "pad", "stack", "scatter_"],
+_STEPS = _ALLOCATIONS.union(
+    _CONVERSIONS,
+    ["arange", "full_like", "new_full", "new_ones", "new_zeros", "ones_like", "zeros_like"],
     ["__getitem__", "detach", "expand", "flatten", "permute", "reshape", "split_with_sizes"],
-    ["transpose", "unbind", "unflatten", "view"],
+    ["transpose", "unbind", "unflatten", "view", "cat", "clone", "pad", "scatter_", "stack"],
     ["add", "add_", "sub", "__rsub__", "mul", "div", "neg", "logaddexp", "sum", "cumsum"],
-    ["clamp", "clamp_min", "linalg_vector_norm", "where"],
+    ["clamp", "clamp_min", "linalg_vector_norm", "where", "zero_"],
     ["__eq__", "eq", "ne", "le", "lt", "all", "bucketize", "_assert_async"],
 )
+
+# How compiled graphs allocate on the current GPU. It skips the dispatcher.
+_allocate = torch._C._dynamo.guards._empty_strided_cuda
 
 
 class Later(NamedTuple):
@@ -70,6 +74,10 @@ def _is_plain(value: object) -> bool:
     if type(value) in (tuple, list):
         return all(map(_is_plain, value))  # type: ignore[call-overload]
     return isinstance(value, Tensor) or type(value) in SCALARS
+
+
+def _is_on_current_gpu(x: Tensor) -> bool:
+    return x.is_cuda and x.get_device() == torch.cuda.current_device()
 
 
 def _reads_values(name: str, args: Sequence[Any]) -> bool:
@@ -130,7 +138,10 @@ class Recording(TorchFunctionMode):
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name in _QUESTIONS or (name in _CONVERSIONS and result is args[0]):
             return result
-        if name in _STEPS and not _reads_values(name, args):
+        if name in _ALLOCATIONS and _is_on_current_gpu(result):
+            layout = tuple(result.shape), result.stride(), result.dtype
+            self.add(_allocate, layout, result=result)
+        elif name in _STEPS and not _reads_values(name, args):
             self.add(func, args, kwargs, result)
         else:
             self.abandoned = True
