@@ -13,9 +13,10 @@ kernels = pytest.importorskip("qksparse_kernels.kernels")
 compiling = pytest.importorskip("qksparse_kernels._shared.compiling")
 
 
-def launch_all(tokens, heads, kv_heads, dim, offsets=None):
+def launch_all(tokens, heads, kv_heads, dim, offsets=None, long_runs=False):
     inputs, grad_out = make_inputs(1, tokens, heads, dim, kv_heads=kv_heads, dtype=torch.bfloat16)
     options = *kernels.sort(*random_buckets(inputs, 4), offsets, False), offsets, True, 0.1
+    options += (long_runs,)
     kernels.backward(grad_out, *inputs, *kernels.forward(*inputs, *options), *options)
     kernels.lsh(inputs[0], torch.ones(heads, dim, 2))
 
@@ -32,11 +33,13 @@ def test_in_the_interpreter(run_pytest):
 def test_every_config_compiles_and_fits(arch, dim, kv_heads):
     with compiling.compile_only(arch) as compiled:
         launch_all(256, 2, kv_heads, dim, torch.tensor([0, 256], dtype=torch.int32))
+        launch_all(256, 2, kv_heads, dim, long_runs=True)
     assert len({kernel.name for kernel in compiled}) == 8
     for kernel in compiled:
         assert kernel.shared_bytes <= SHARED_MEMORY_LIMIT[arch], kernel.name
         if arch == 90 and dim <= 128 and kernel.name.startswith(("forward", "backward")):
             assert "wgmma" in kernel.asm["ptx"], kernel.name
+            assert kernel.registers_and_stack()[1] <= 64, f"{kernel.name} spills"
 
 
 @pytest.mark.compiles

@@ -35,10 +35,11 @@ def _forward(
     offsets: Tensor | None,
     allow_self: bool,
     scale: float,
+    long_runs: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """See `reference.forward`. Only the first result carries a gradient."""
     with implementation(__package__, q, runs_triton(q)) as impl:
-        return impl.forward(q, k, v, order, counts, offsets, allow_self, scale)
+        return impl.forward(q, k, v, order, counts, offsets, allow_self, scale, long_runs)
 
 
 def _backward(
@@ -53,10 +54,12 @@ def _backward(
     offsets: Tensor | None,
     allow_self: bool,
     scale: float,
+    long_runs: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `reference.backward`."""
     with implementation(__package__, q, runs_triton(q)) as impl:
-        return impl.backward(grad_out, q, k, v, out, lse, order, counts, offsets, allow_self, scale)
+        options = offsets, allow_self, scale, long_runs
+        return impl.backward(grad_out, q, k, v, out, lse, order, counts, *options)
 
 
 lsh, sort, forward, backward = define(_NAMESPACE, _lsh, _sort, _forward, _backward)
@@ -94,8 +97,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, unused: None) -> tuple[Tensor | None, ...]:
     if grad_out is None:
-        return (None,) * 8
-    return *_call_backward(grad_out, *ctx.saved_tensors, *ctx.options), *[None] * 5
+        return (None,) * 9
+    return *_call_backward(grad_out, *ctx.saved_tensors, *ctx.options), *[None] * 6
 
 
 call_lsh = with_shortcut(lsh, _lsh)

@@ -43,7 +43,8 @@ def _attend(
     offsets = prepare_cu_seqlens(cu_seqlens, q)
     q, scale = checks.with_positive_scale(q, checks.resolve_scale("scale", scale, dim))
     order, counts = library.call_sort(q_labels, k_labels, offsets, are_masks)
-    return library.call_forward(q, k, v, order, counts, offsets, allow_self, scale)[0]
+    long_runs = are_masks and offsets is None
+    return library.call_forward(q, k, v, order, counts, offsets, allow_self, scale, long_runs)[0]
 
 
 @replayed

@@ -115,8 +115,12 @@ def forward(
     offsets: Tensor | None,
     allow_self: bool,
     scale: float,
+    long_runs: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Return the output, and lse `[B,H,T]`, which is -inf for a query that sees nothing."""
+    """Return the output, and lse `[B,H,T]`, which is -inf for a query that sees nothing.
+
+    `long_runs` says to expect thousands of keys for a query. It only picks the kernels' tiles.
+    """
     keys, values, spoilt = _finite(k, v, heads=q.shape[2])
     keys = keys.masked_fill(spoilt[..., None], torch.nan)
     queries = q.to(keys.dtype).transpose(1, 2)
@@ -140,6 +144,7 @@ def backward(
     offsets: Tensor | None,
     allow_self: bool,
     scale: float,
+    long_runs: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of q, k and v."""
     keys, values, _ = _finite(k, v, heads=q.shape[2])

@@ -124,15 +124,21 @@ def _in_gluon(
     stages = all_q, all_grad_out, all_lse, all_delta, filled
     for early in gl.static_range(tl.constexpr(TILING.stages)):
         _fill(stages, early, queries, position(walk, early, TILING), early < walk.steps)
-    keys, values = ring.share(finite(k)), ring.share(finite(v))
+    own = gl.allocate_shared_memory(k.dtype, [2, TILING.rows, TILING.width], ring.OPERAND)
+    own.index(0).store(finite(k))
+    own.index(1).store(finite(v))
     # grad_q sums over all the keys, so the warp groups exchange their grad_scores.
-    exchanged = gl.allocate_shared_memory(k.dtype, [TILING.rows, TILING.step], keys.layout)
+    exchange = gl.allocate_shared_memory(k.dtype, [1, TILING.rows, TILING.step], ring.OPERAND)
     ring.publish()
 
     for step in range(walk.steps):
         first = position(walk, step, TILING)
         ahead = position(walk, step + TILING.stages, TILING)
         stage = step % TILING.stages
+        # Given constant indices, the compiler would keep every product's descriptors across the
+        # loop, and spill them. It cannot tell that this is zero.
+        zero = first >> 31
+        keys, values, exchanged = own.index(zero), own.index(zero + 1), exchange.index(zero)
         mbarrier.wait(filled.index(stage), step // TILING.stages & 1)
         q, grad_out = ring.tile_in(all_q, stage), ring.tile_in(all_grad_out, stage)
         unset = gl.full([TILING.rows, TILING.step], 0, tl.float32, scores)  # [keys, queries]

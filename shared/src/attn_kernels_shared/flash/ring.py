@@ -9,6 +9,8 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 start_copy = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 
+OPERAND = tl.constexpr(gl.NVMMASharedLayout(128, 16))  # a tile that the tensor cores read
+
 
 @gluon.jit
 def allocate(desc: tl.tensor_descriptor, TILING: tl.constexpr) -> gl.shared_memory_descriptor:
@@ -26,7 +28,7 @@ def tile_in(tiles: gl.shared_memory_descriptor, stage: tl.tensor) -> gl.shared_m
 @gluon.jit
 def share(tile: tl.tensor) -> gl.shared_memory_descriptor:
     """Put a tile where the tensor cores can read it, once `publish` has been called."""
-    return gl.allocate_shared_memory(tile.dtype, tile.shape, gl.NVMMASharedLayout(128, 16), tile)
+    return gl.allocate_shared_memory(tile.dtype, tile.shape, OPERAND, tile)
 
 
 @gluon.jit

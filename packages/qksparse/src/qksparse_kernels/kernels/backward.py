@@ -84,11 +84,13 @@ def backward(
     offsets: Tensor | None,
     allow_self: bool,
     scale: float,
+    long_runs: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Launch the backward pass. See `reference.backward`."""
     alert_not_deterministic("the backward of QK-sparse and hash attention")
     (batch, tokens, heads, dim), kv_heads = q.shape, k.shape[2]
-    tiling, grouped = flash.backward_tiling(dim, config.block_size(dim)), heads != kv_heads
+    tiling = flash.backward_tiling(dim, config.backward_tile(dim, long_runs))
+    grouped = heads != kv_heads
     grad_out, q, k, v, out = map(addressable, (grad_out, q, k, v, out))
     compacted = compact_queries(q, grad_out, out, lse, order, counts)
     sums = compacted.sums

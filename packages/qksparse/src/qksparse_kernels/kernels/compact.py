@@ -108,8 +108,8 @@ def compact_queries_kernel(
 
 def _by_head(x: Tensor) -> Tensor:
     """An empty `[B,T,H,D]` in which each head's tokens lie together."""
-    batch, tokens, heads, dim = x.shape
-    return x.new_empty(batch, heads, tokens, dim).transpose(1, 2)
+    _, tokens, heads, dim = x.shape
+    return x.new_empty_strided(x.shape, (heads * tokens * dim, dim, tokens * dim, 1))
 
 
 def compact_keys(k: Tensor, v: Tensor, order: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,14 +1,23 @@
 """Sizes of the kernels around the attention. Those of the attention are in `_shared.flash`."""
 
-SORT_CHUNK = 4096  # the tokens that `sort` ranks at once. A rank must fit 16 bits.
 SORT_WARPS = 8
 RANGE_ROWS = 512  # the tokens that a program of `ranges` searches for
 HASH_COLUMNS = 16  # the columns of R that `lsh` takes at once
 
 
-def block_size(dim: int) -> int:
-    """The largest tile. Small ones waste less at the ends of a run, and at D=64 are as fast."""
-    return 64 if dim <= 64 else 128
+def sort_chunk(are_masks: bool) -> int:
+    """The tokens that `sort` ranks at once. A rank must fit 16 bits."""
+    return 2048 if are_masks else 4096
+
+
+def forward_tile(dim: int, long_runs: bool) -> int:
+    """The largest tile. A small one wastes less at the ends of a run, but is slower within it."""
+    return 64 if dim <= 64 and not long_runs else 128
+
+
+def backward_tile(dim: int, long_runs: bool) -> int:
+    """Likewise. At D=64 the small tile is the faster on any run."""
+    return 64 if dim <= (64 if long_runs else 128) else 128
 
 
 def heads_at_once(tokens: int, width: int) -> int:

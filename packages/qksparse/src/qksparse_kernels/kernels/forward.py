@@ -65,10 +65,11 @@ def forward(
     offsets: Tensor | None,
     allow_self: bool,
     scale: float,
+    long_runs: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Launch the forward pass. See `reference.forward`."""
     batch, tokens, heads, dim = q.shape
-    tiling = flash.forward_tiling(dim, config.block_size(dim))
+    tiling = flash.forward_tiling(dim, config.forward_tile(dim, long_runs))
     keys, values = compact_keys(addressable(k), addressable(v), order, counts)
     out, lse = q.new_empty(q.shape), q.new_empty(batch, heads, tokens, dtype=torch.float32)
     forward_kernel(

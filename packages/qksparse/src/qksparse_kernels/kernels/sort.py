@@ -141,7 +141,7 @@ def sort(
         tokens=tokens,
         heads=heads,
         kv_heads=kv_heads,
-        CHUNK=config.SORT_CHUNK,
+        CHUNK=config.sort_chunk(are_masks),
         num_warps=config.SORT_WARPS,
     )
     return order, counts
