@@ -1,6 +1,8 @@
 """A replay gives what the function would, and only what is sure to repeat is replayed."""
 
 import gc
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -8,7 +10,7 @@ import pytest
 import torch
 
 from attn_kernels_shared import recording, replay
-from attn_kernels_shared.testing import deterministic
+from attn_kernels_shared.testing import deterministic, subprocess_env
 
 
 @pytest.fixture(autouse=True)
@@ -94,6 +96,24 @@ def test_what_might_not_repeat_is_never_replayed(function):
     for x in torch.randn(5, 8)[:, :6]:
         torch.testing.assert_close(op(x), function(x))
     assert len(runs) == 5
+
+
+def test_nothing_is_recorded_where_calls_cannot_be_seen():
+    op, x = replay.replayed(lambda x: x.add_(1)), torch.zeros(1)
+    with torch._C.DisableTorchFunction():
+        for _ in range(4):
+            op(x)
+    assert x.item() == 4
+
+
+@pytest.mark.parametrize(("value", "runs"), [("0", 20), ("1", 9)])
+def test_the_environment_can_turn_it_off(value, runs):
+    program = (
+        "import torch; from attn_kernels_shared.replay import replayed;"
+        "op = replayed(lambda x: print('run')); [op(torch.ones(1)) for _ in range(20)]"
+    )
+    env = subprocess_env(ATTN_KERNELS_REPLAY=value, TRITON_INTERPRET="1")
+    assert len(subprocess.check_output([sys.executable, "-c", program], env=env).split()) == runs
 
 
 def test_gradients_go_through_a_step():

@@ -13,9 +13,11 @@ from .replay import replayed
 
 def define(namespace: str, *bodies: Callable[..., Any]) -> list[Any]:
     """Make an operator of each function, which mutates nothing. `_forward` becomes `forward`."""
-    names = [f"{namespace}::{body.__name__.lstrip('_')}" for body in bodies]
     return [
-        torch.library.custom_op(n, f, mutates_args=()) for n, f in zip(names, bodies, strict=True)
+        torch.library.custom_op(
+            f"{namespace}::{body.__name__.lstrip('_')}", replayed(body), mutates_args=()
+        )
+        for body in bodies
     ]
 
 

@@ -103,6 +103,7 @@ class Recording(TorchFunctionMode):
     def run(self, call: Callable[[], Any]) -> tuple[Any, Callable[..., Any] | None]:
         """Return `call()`, and a function that does the same for other inputs, if there is one."""
         with _switched_to(self), self:
+            self.abandoned = not torch._C._is_torch_function_mode_enabled()
             result = call()
         last_line = f"return {self._expression(result)}"
         if self.abandoned or not _is_plain(result):
