@@ -8,6 +8,7 @@ import weakref
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from attn_kernels_shared import recording, replay
 from attn_kernels_shared.testing import deterministic, subprocess_env
@@ -84,6 +85,9 @@ OUTSIDE = torch.ones(6)
         lambda x: x if x.sum() <= 0 else -x,
         lambda x: x.new_zeros(len(x[x <= 0])),
         lambda x: x.new_zeros(len(torch.where(x <= 0)[0])),
+        lambda x: x.new_zeros((x <= 0).sum()),
+        lambda x: x[: (x <= 0).sum()],
+        lambda x: torch.arange((x <= 0).sum()),
         lambda x: x + x.data_ptr() % 1024,
         lambda x: x + OUTSIDE,
         lambda x: (recording.abandon(), x)[1],
@@ -126,6 +130,14 @@ def test_gradients_go_through_a_step():
         x = torch.ones(3, requires_grad=True)
         assert torch.autograd.grad(op(x).sum(), x)[0].tolist() == [-2] * 3
     assert len(runs) == 2
+
+
+def test_a_recording_may_start_while_a_checkpoint_recomputes():
+    op, runs = counted(lambda x: -recording.step(torch.sin, x * x))
+    for x in torch.randn(4, 8, requires_grad=True):
+        (grad,) = torch.autograd.grad(checkpoint(op, x, use_reentrant=False).sum(), x)
+        torch.testing.assert_close(grad, -2 * x * (x * x).cos())
+    assert len(runs) == 3  # PyTorch stops the first recomputation early, by raising
 
 
 def test_scratch_is_freed_after_its_last_use():

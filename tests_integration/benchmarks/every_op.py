@@ -178,7 +178,8 @@ def _host_us(call: Callable[[], object]) -> float:
 
 def first_call_seconds(name: str) -> float:
     """Time a tiny call from its inputs to its result, compiling included."""
-    randn(1)
+    x = randn(1, requires_grad=True)
+    torch.autograd.grad(-x, x, x)  # PyTorch's first backward imports SymPy, whatever the op
     start = time.perf_counter()
     OPS[name][0](TINY).whole()()
     torch.cuda.synchronize()

@@ -105,5 +105,6 @@ def test_a_second_derivative_raises():
 @pytest.mark.interpreted
 def test_repeated_calls_are_replayed(kernel_device, dtype):
     inputs, grad_out = make(100, dtype, kernel_device)
-    assert_recorded(lambda *x: output_and_gradients(both_ops, x, grad_out), inputs)
+    recomputed = partial(checkpoint, both_ops, use_reentrant=False)
+    assert_recorded(lambda *x: output_and_gradients(recomputed, x, grad_out), inputs)
     assert_recorded(lambda *x: [both_ops(*x)], inputs)

@@ -121,14 +121,19 @@ def training() -> Iterator[Row]:
         yield {"case": case, "implementation": "dense", **dense[tokens, dim]}
 
 
+def step_ms(op: Callable[..., Tensor], inputs: list[Tensor], grad_out: Tensor) -> float:
+    with torch.autograd.set_multithreading_enabled(False):
+        return bench.median_ms(partial(output_and_gradients, op, inputs, grad_out))
+
+
 def sweep(patterns: dict[str, Pattern]) -> Iterator[Row]:
     inputs, grad_out = make(SWEEP_TOKENS, 64)
-    dense_ms = bench.median_ms(partial(output_and_gradients, bench.sdpa, inputs, grad_out))
+    dense_ms = step_ms(bench.sdpa, inputs, grad_out)
     for case, pattern in patterns.items():
         labels = pattern(inputs)
         for name, op in (("ours", ours(labels)), ("Flex", flex(labels))):
             check(name, op, inputs, grad_out, labels)
-            ms = bench.median_ms(partial(output_and_gradients, op, inputs, grad_out))
+            ms = step_ms(op, inputs, grad_out)
             yield {"case": case, "implementation": name, "forward + backward ms": ms}
         yield {"case": case, "implementation": "dense", "forward + backward ms": dense_ms}
 

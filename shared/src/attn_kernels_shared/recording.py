@@ -24,14 +24,15 @@ _QUESTIONS = frozenset(
 )
 _ALLOCATIONS = frozenset({"empty_like", "new_empty", "new_empty_strided"})
 _CONVERSIONS = frozenset({"contiguous", "to", "float", "int"})  # which often do nothing
-_STEPS = _ALLOCATIONS.union(
-    _CONVERSIONS,
-    ["arange", "full_like", "new_full", "new_ones", "new_zeros", "ones_like", "zeros_like"],
-    ["__getitem__", "detach", "expand", "flatten", "permute", "reshape", "split_with_sizes"],
-    ["transpose", "unbind", "unflatten", "view", "cat", "clone", "pad", "scatter_", "stack"],
-    ["add", "add_", "sub", "__rsub__", "mul", "div", "neg", "logaddexp", "sum", "cumsum"],
-    ["clamp", "clamp_min", "linalg_vector_norm", "where", "zero_"],
-    ["__eq__", "eq", "ne", "le", "lt", "all", "bucketize", "_assert_async"],
+_SIZED = frozenset(  # by their arguments
+    {"arange", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros", "pad"}
+    | {"expand", "reshape", "split_with_sizes", "unflatten", "view"}
+)
+_STEPS = (_ALLOCATIONS | _CONVERSIONS | _SIZED).union(
+    ["full_like", "ones_like", "zeros_like", "zero_", "cat", "clone", "scatter_", "stack"],
+    ["__getitem__", "detach", "flatten", "permute", "transpose", "unbind", "bucketize", "where"],
+    ["add", "add_", "sub", "__rsub__", "mul", "div", "neg", "logaddexp", "sum", "cumsum", "clamp"],
+    ["clamp_min", "linalg_vector_norm", "__eq__", "eq", "ne", "le", "lt", "all", "_assert_async"],
 )
 
 # How compiled graphs allocate on the current GPU. It skips the dispatcher.
@@ -70,9 +71,10 @@ def _switched_to(recording: "Recording | None") -> Iterator[None]:
         thread.recording = outer
 
 
-def _is_plain(value: object) -> bool:
+def _is_plain(value: Any) -> bool:
+    """Whether a result is only tensors and scalars, in tuples and lists."""
     if type(value) in (tuple, list):
-        return all(map(_is_plain, value))  # type: ignore[call-overload]
+        return all(map(_is_plain, value))
     return isinstance(value, Tensor) or type(value) in SCALARS
 
 
@@ -80,11 +82,24 @@ def _is_on_current_gpu(x: Tensor) -> bool:
     return x.is_cuda and x.get_device() == torch.cuda.current_device()
 
 
+def _holds_tensor(value: object) -> bool:
+    if isinstance(value, slice):
+        value = value.start, value.stop, value.step
+    if isinstance(value, (tuple, list)):
+        return any(map(_holds_tensor, value))
+    return isinstance(value, Tensor)
+
+
 def _reads_values(name: str, args: Sequence[Any]) -> bool:
-    """Whether a call is one of those that select by a mask, which sizes its result."""
+    """Whether the size of a call's result comes from a mask, or from a number held in a tensor."""
     if name == "__getitem__":
         indices = args[1] if isinstance(args[1], tuple) else [args[1]]
-        return any(isinstance(i, Tensor) and i.dtype == torch.bool for i in indices)
+        return any(
+            i.dtype in (torch.bool, torch.uint8) if isinstance(i, Tensor) else _holds_tensor(i)
+            for i in indices
+        )
+    if name in _SIZED:
+        return _holds_tensor(args if name == "arange" else args[1:])
     return name == "where" and len(args) == 1
 
 
@@ -133,19 +148,20 @@ class Recording(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        result = func(*args, **kwargs or {})
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
         if thread.recording is not self:
             return result
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name in _QUESTIONS or (name in _CONVERSIONS and result is args[0]):
             return result
-        if name in _ALLOCATIONS and _is_on_current_gpu(result):
+        if name not in _STEPS or _reads_values(name, (*args, *kwargs.values())):
+            self.abandoned = True
+        elif name in _ALLOCATIONS and _is_on_current_gpu(result):
             layout = tuple(result.shape), result.stride(), result.dtype
             self.add(_allocate, layout, result=result)
-        elif name in _STEPS and not _reads_values(name, args):
-            self.add(func, args, kwargs, result)
         else:
-            self.abandoned = True
+            self.add(func, args, kwargs, result)
         return result
 
     def _bind(self, tensors: Any) -> str:
@@ -161,7 +177,7 @@ class Recording(TorchFunctionMode):
         named = [f"{key}={self._expression(value)}" for key, value in kwargs.items()]
         return f"{self._expression(function)}({', '.join([*map(self._expression, args), *named])})"
 
-    def _expression(self, value: object) -> str:
+    def _expression(self, value: Any) -> str:
         if isinstance(value, Later):
             return self._call(value.function, value.args, {})
         if isinstance(value, Tensor):
@@ -170,7 +186,7 @@ class Recording(TorchFunctionMode):
             self._last_use[name] = len(self._lines)
             return name
         if type(value) in (tuple, list):
-            items = "".join(f"{self._expression(item)}, " for item in value)  # type: ignore[attr-defined]
+            items = "".join(f"{self._expression(item)}, " for item in value)
             return f"({items})" if type(value) is tuple else f"[{items}]"
         if value is None or type(value) in (bool, int):
             return repr(value)
