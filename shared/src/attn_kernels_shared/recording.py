@@ -35,8 +35,8 @@ _STEPS = (_ALLOCATIONS | _CONVERSIONS | _SIZED).union(
     ["clamp_min", "linalg_vector_norm", "__eq__", "eq", "ne", "le", "lt", "all", "_assert_async"],
 )
 
-# How compiled graphs allocate on the current GPU. It skips the dispatcher.
-_allocate = torch._C._dynamo.guards._empty_strided_cuda
+# How compiled graphs allocate on the current GPU. It skips the dispatcher, but is private.
+_allocate = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
 class Later(NamedTuple):
@@ -157,7 +157,7 @@ class Recording(TorchFunctionMode):
             return result
         if name not in _STEPS or _reads_values(name, (*args, *kwargs.values())):
             self.abandoned = True
-        elif name in _ALLOCATIONS and _is_on_current_gpu(result):
+        elif name in _ALLOCATIONS and _allocate and _is_on_current_gpu(result):
             layout = tuple(result.shape), result.stride(), result.dtype
             self.add(_allocate, layout, result=result)
         else:
