@@ -1,6 +1,6 @@
 """Defining a package's `torch.library` operators."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +11,14 @@ from .recording import step
 from .replay import replayed
 
 
-def define(namespace: str, *bodies: Callable[..., Any]) -> list[Any]:
-    """Make an operator of each function, which mutates nothing. `_forward` becomes `forward`."""
+def define(namespace: str, *bodies: Callable[..., Any], mutates: Sequence[str] = ()) -> list[Any]:
+    """Make an operator of each function. `_forward` becomes `forward`.
+
+    `mutates` names the arguments that they write to.
+    """
     return [
         torch.library.custom_op(
-            f"{namespace}::{body.__name__.lstrip('_')}", replayed(body), mutates_args=()
+            f"{namespace}::{body.__name__.lstrip('_')}", replayed(body), mutates_args=mutates
         )
         for body in bodies
     ]

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ._shared.checks import check_values
@@ -70,9 +69,7 @@ def _decode(
         return impl.decode(q, k, v, beta, counts, k_cache, u_cache, lengths, scale)
 
 
-decode = torch.library.custom_op(
-    f"{_NAMESPACE}::decode", _decode, mutates_args=("k_cache", "u_cache", "lengths")
-)
+(decode,) = define(_NAMESPACE, _decode, mutates=("k_cache", "u_cache", "lengths"))
 
 
 @forward.register_fake
