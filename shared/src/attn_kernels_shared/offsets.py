@@ -3,12 +3,29 @@
 Offsets start at 0 and never fall. Tokens past the last offset are padding.
 """
 
+from importlib.util import find_spec
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .checks import INDEX_DTYPES, check_dtype, check_same_device, check_shape, check_values
+from .dispatch import is_plain_eager
 from .recording import abandon
+
+_HAS_TRITON = find_spec("triton") is not None  # it comes with PyTorch's CUDA builds for Linux
+_IN_ORDER = "must start at 0, never fall, and end at or before the number of tokens"
+
+
+def _takes_kernel(device: torch.device, offsets: Tensor | None) -> bool:
+    """Whether `offsets_kernels` stands in for PyTorch's calls, which a compiler fuses by itself."""
+    given = [] if offsets is None else [offsets]
+    return (
+        _HAS_TRITON
+        and device.type == "cuda"
+        and is_plain_eager(*given)
+        and device.index == torch.cuda.current_device()
+    )
 
 
 def _check_form(name: str, offsets: Tensor) -> None:
@@ -59,11 +76,15 @@ def prepare_offsets(
             when `offsets` is on the CPU, and trip a device assertion otherwise.
     """
     _check_form(name, offsets)
+    message = f"{name} {_IN_ORDER}"
+    if offsets.device == device and _takes_kernel(device, offsets):
+        from .offsets_kernels import checked_offsets
+
+        return checked_offsets(offsets, total_tokens, message)
     # An offset lies between the one before it and the token count. The first has only 0 left.
     ceiling = torch.full_like(offsets, total_tokens)
     ceiling[:1].zero_()
     in_order = offsets == offsets.clamp(F.pad(offsets[:-1], (1, 0)), ceiling)
-    message = f"{name} must start at 0, never fall, and end at or before the number of tokens"
     check_values(in_order, message, offsets)
     return send(name, offsets.int().contiguous(), device)
 
@@ -110,6 +131,14 @@ def prepare_key_ranges(
         raise ValueError(
             f"key_ranges is needed when queries and keys differ in number, got {queries} and {keys}"
         )
+    if _takes_kernel(device, offsets):
+        from .offsets_kernels import causal_ranges
+
+        if offsets is not None:
+            _check_form("offsets", offsets)
+            if offsets.device != device:
+                offsets = prepare_offsets(offsets, queries, device)
+        return causal_ranges(offsets, queries, device, f"offsets {_IN_ORDER}")
     end = torch.arange(1, queries + 1, dtype=torch.int32, device=device)
     if offsets is None:
         return F.pad(end[:, None], (1, 0))

@@ -22,11 +22,11 @@ _QUESTIONS = frozenset(
     | {"itemsize", "element_size", "device", "get_device", "is_cuda", "is_meta", "requires_grad"}
     | {"_set_grad_enabled"}  # the next step notices if this changed anything
 )
-_ALLOCATIONS = frozenset({"empty_like", "new_empty", "new_empty_strided"})
+_ALLOCATIONS = frozenset({"empty", "empty_like", "new_empty", "new_empty_strided"})
 _CONVERSIONS = frozenset({"contiguous", "to", "float", "int"})  # which often do nothing
 _SIZED = frozenset(  # by their arguments
-    {"arange", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros", "pad"}
-    | {"expand", "reshape", "split_with_sizes", "unflatten", "view"}
+    {"arange", "empty", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"}
+    | {"expand", "pad", "reshape", "split_with_sizes", "unflatten", "view"}
 )
 _STEPS = (_ALLOCATIONS | _CONVERSIONS | _SIZED).union(
     ["full_like", "ones_like", "zeros_like", "zero_", "cat", "clone", "scatter_", "stack"],
@@ -99,7 +99,7 @@ def _reads_values(name: str, args: Sequence[Any]) -> bool:
             for i in indices
         )
     if name in _SIZED:
-        return _holds_tensor(args if name == "arange" else args[1:])
+        return _holds_tensor(args if name in ("arange", "empty") else args[1:])
     return name == "where" and len(args) == 1
 
 
