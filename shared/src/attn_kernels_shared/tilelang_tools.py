@@ -70,10 +70,13 @@ def _compile(
 def build(kernel: Callable[..., Any], gpu: Gpu, *args: Any, **options: bool) -> Callable[..., None]:
     """`_compile`, and return the launch, for tensors on the current device.
 
-    It skips TileLang's Python wrapper, which is there to allocate results.
+    It skips TileLang's Python wrappers, which allocate results and look the kernel up each time.
     """
     compiled = unrecorded(_compile, kernel, gpu, *args, **options)
-    return partial(step, compiled.adapter.get_exportable_executable())
+    module = compiled.adapter.get_exportable_executable()
+    if isinstance(module, tilelang.tvm.runtime.Executable):  # it did not come from the disk
+        module = module.jit()
+    return partial(step, module.main)
 
 
 def dtype_name(x: Tensor) -> str:
