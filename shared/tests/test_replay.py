@@ -11,6 +11,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from attn_kernels_shared import recording, replay
+from attn_kernels_shared.program import Address, Program
 from attn_kernels_shared.testing import deterministic, subprocess_env
 
 
@@ -156,6 +157,47 @@ def test_scratch_is_freed_after_its_last_use():
     gc.collect()
     assert alive == [False] * 4
     assert argument() is None
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda x: x[1:, 2],
+        lambda x: x.split_with_sizes([1, 3], 1)[1].unbind()[2],
+        lambda x: x[2:].view(torch.int16)[:, 3:].detach(),
+        lambda x: x[1].flatten()[1:],
+        lambda x: x[2:2],
+        lambda x: x[[2, 1]][1:],
+        lambda x: x.transpose(0, 1).reshape(-1)[5:],
+    ],
+)
+def test_a_launch_gets_the_address_of_its_view(derive):
+    seen = []
+
+    def function(x):
+        view = derive(x)
+        if recording.thread.recording:
+            recording.thread.recording.add(seen.append, [Address(view)])
+        return view
+
+    op = replay.replayed(function)
+    for first in range(0, 20, 4):
+        view = op(torch.randn(40)[first : first + 20].view(5, 4))
+    assert len(seen) == 3
+    assert seen[-1] == view.data_ptr()
+
+
+def test_only_what_is_needed_is_made():
+    x, unused, used, calls = torch.ones(4), torch.ones(4), torch.ones(4), []
+    program, view = Program([x]), x[1:]
+    program.add(lambda: calls.append("unused"), [], {}, unused, has_effect=False)
+    program.add(lambda y: calls.append("view"), [x], {}, view, has_effect=False)
+    program.note_view(view, of=x)
+    program.add(lambda: calls.append("used"), [], {}, used, has_effect=False)
+    program.add(calls.append, [Address(view)], {}, None, has_effect=True)
+    other = torch.ones(4)
+    program.returning(used)(other)
+    assert calls == ["used", other.data_ptr() + 4]
 
 
 def test_an_error_is_raised_every_time():

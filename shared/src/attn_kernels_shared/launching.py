@@ -1,6 +1,6 @@
 """Launching a Triton kernel with little work on the host."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import fields
 from functools import cache
 from typing import Any
@@ -8,7 +8,8 @@ from typing import Any
 import triton
 from torch import Tensor
 
-from .recording import Later, thread, unrecorded
+from .program import Address, Later
+from .recording import thread, unrecorded
 
 _OPTIONS = {"enable_fp_fusion": True}  # Triton 3.10 turns it off by default
 
@@ -48,24 +49,37 @@ def _kinds(values: list[Any], places: list[int]) -> list[object]:
     return kinds
 
 
+class _Pointer(int):
+    """All that a launch asks of a descriptor's tensor."""
+
+    data_ptr = int.__int__
+
+
 def _again(value: Any, as_address: bool = False) -> object:
     """Say how a replay makes this argument from its own tensors."""
     if isinstance(value, Tensor):
-        return Later(Tensor.data_ptr, [value]) if as_address else value
+        return Address(value) if as_address else value
     if isinstance(value, tuple):  # a `View`
-        return Later(type(value), [_again(field, as_address) for field in value])
+        items = tuple(_again(item, as_address) for item in value)
+        return items if as_address else Later(type(value), items)
     if hasattr(value, "block_shape"):
-        return Later(type(value), [getattr(value, field.name) for field in fields(value)])
+        base, *rest = (getattr(value, field.name) for field in fields(value))
+        return Later(type(value), [Later(_Pointer, [Address(base)]) if as_address else base, *rest])
     return value
 
 
-def _run(compiled: Any, programs: int, device: int, *values: Any) -> None:
-    if getattr(hook := triton.knobs.runtime.launch_enter_hook, "calls", hook):  # a profiler
-        compiled[(programs, 1, 1)](*values)
-    else:
-        stream = triton.runtime.driver.active.get_current_stream(device)
-        kernel = compiled.function, compiled.packed_metadata
-        compiled.run(programs, 1, 1, stream, *kernel, None, None, None, *values)
+def _runner(compiled: Any, device: int) -> Callable[..., None]:
+    """A function that launches a compiled kernel on the current stream."""
+    launch, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    stream_of, knobs = triton.runtime.driver.active.get_current_stream, triton.knobs.runtime
+
+    def run(programs: int, *values: Any) -> None:
+        if getattr(hook := knobs.launch_enter_hook, "calls", hook):  # a profiler
+            compiled[(programs, 1, 1)](*values)
+        else:
+            launch(programs, 1, 1, stream_of(device), function, metadata, None, None, None, *values)
+
+    return run
 
 
 class Launcher:
@@ -77,7 +91,7 @@ class Launcher:
 
     def __init__(self, kernel: Any) -> None:
         self.kernel = kernel
-        self._compiled: dict[Hashable, Any] = {}
+        self._runners: dict[Hashable, Callable[..., None]] = {}
         params = getattr(kernel, "params", [])  # the interpreter's kernels have none
         self._names = [param.name for param in params]
         self._constants = [i for i, param in enumerate(params) if param.is_constexpr]
@@ -97,20 +111,19 @@ class Launcher:
                 recording.add(self.kernel[(programs,)], [*map(_again, args)], named)
             return
         values = [*args, *map(kwargs.pop, self._names[len(args) :])]
-        device = triton.runtime.driver.active.get_current_device()
-        compiled = unrecorded(self._launch, programs, device, values, kwargs)
+        run = unrecorded(self._launch, programs, values, kwargs)
         if recording := thread.recording:
-            again = [_again(value, as_address=True) for value in values]
-            recording.add(_run, [compiled, programs, device, *again])
+            recording.add(run, [programs, *(_again(value, as_address=True) for value in values)])
 
     def _launch(
-        self, programs: int, device: int, values: list[Any], options: dict[str, Any]
-    ) -> object:
-        """Return the variant that was launched."""
+        self, programs: int, values: list[Any], options: dict[str, Any]
+    ) -> Callable[..., None] | None:
+        """Return the runner of the variant that was launched."""
+        device = triton.runtime.driver.active.get_current_device()
         raw, constants = values.copy(), map(values.__getitem__, self._constants)
         key = device, *options.items(), *constants, *_kinds(raw, self._specialised)
-        if (compiled := self._compiled.get(key)) is not None:
-            _run(compiled, programs, device, *raw)
-            return compiled
-        self._compiled[key] = self.kernel[(programs,)](*values, **options, **_OPTIONS)
-        return self._compiled[key]
+        if run := self._runners.get(key):
+            run(programs, *raw)
+        elif compiled := self.kernel[(programs,)](*values, **options, **_OPTIONS):
+            run = self._runners[key] = _runner(compiled, device)
+        return run  # None under `compiling.compile_only`

@@ -74,7 +74,8 @@ def checked_offsets(offsets: Tensor, tokens: int, message: str) -> Tensor:
     count = len(offsets)
     checked = offsets.new_empty(count, dtype=torch.int32)
     programs = ceil_div(count, _BLOCK.value)
-    offsets_kernel(programs, offsets.contiguous(), checked, count, tokens, message)
+    arguments = offsets.contiguous(), checked, count, tokens, message
+    offsets_kernel(programs, *arguments, sanitize_overflow=False)
     return checked
 
 
@@ -85,5 +86,6 @@ def causal_ranges(
     count, offsets = (1, None) if offsets is None else (len(offsets), offsets.contiguous())
     ranges = torch.empty(tokens, 2, dtype=torch.int32, device=device)
     programs = ceil_div(max(tokens, count), _BLOCK.value)
-    ranges_kernel(programs, offsets, ranges, count, tokens, (count - 1).bit_length(), message)
+    arguments = offsets, ranges, count, tokens, (count - 1).bit_length(), message
+    ranges_kernel(programs, *arguments, sanitize_overflow=False)
     return ranges

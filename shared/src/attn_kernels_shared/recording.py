@@ -7,12 +7,13 @@ other the recording is abandoned, and the function goes on as if nothing had bee
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakTensorKeyDictionary
+
+from .program import Program
 
 SCALARS = frozenset({type(None), bool, int, float, str})
 
@@ -28,22 +29,19 @@ _SIZED = frozenset(  # by their arguments
     {"arange", "empty", "new_empty", "new_empty_strided", "new_full", "new_ones", "new_zeros"}
     | {"expand", "pad", "reshape", "split_with_sizes", "unflatten", "view"}
 )
-_STEPS = (_ALLOCATIONS | _CONVERSIONS | _SIZED).union(
+_VIEWS = frozenset(  # unless they copy
+    {"__getitem__", "detach", "expand", "flatten", "permute", "reshape", "split_with_sizes"}
+    | {"transpose", "unbind", "unflatten", "view"}
+)
+_STEPS = (_ALLOCATIONS | _CONVERSIONS | _SIZED | _VIEWS).union(
     ["full_like", "ones_like", "zeros_like", "zero_", "cat", "clone", "scatter_", "stack"],
-    ["__getitem__", "detach", "flatten", "permute", "transpose", "unbind", "bucketize", "where"],
     ["add", "add_", "sub", "__rsub__", "mul", "div", "neg", "logaddexp", "sum", "cumsum", "clamp"],
     ["clamp_min", "linalg_vector_norm", "__eq__", "eq", "ne", "le", "lt", "all", "_assert_async"],
+    ["bucketize", "where"],
 )
 
 # How compiled graphs allocate on the current GPU. It skips the dispatcher, but is private.
 _allocate = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
-
-
-class Later(NamedTuple):
-    """An argument of a step that is computed anew each time, as `function(*args)`."""
-
-    function: Callable[..., Any]
-    args: Sequence[Any]
 
 
 class _Thread(threading.local):
@@ -104,30 +102,21 @@ def _reads_values(name: str, args: Sequence[Any]) -> bool:
 
 
 class Recording(TorchFunctionMode):
-    """The source of a function that is being written. Tensors are `x0…`, and all else `c0…`."""
+    """Watches one call, and writes what it does into a `Program`."""
 
     def __init__(self, inputs: Sequence[Tensor]) -> None:
         self.abandoned = False
         self._settings = settings()
-        self._names = WeakTensorKeyDictionary()  # so that recording holds on to no memory
-        self._last_use: dict[str, int] = {}
-        self._constants: dict[str, Any] = {}
-        self._lines: list[str] = []
-        self._lines.append(f"def replay({self._bind(tuple(inputs))}):")
+        self._program = Program(inputs)
 
     def run(self, call: Callable[[], Any]) -> tuple[Any, Callable[..., Any] | None]:
         """Return `call()`, and a function that does the same for other inputs, if there is one."""
         with _switched_to(self), self:
             self.abandoned = not torch._C._is_torch_function_mode_enabled()
             result = call()
-        last_line = f"return {self._expression(result)}"
         if self.abandoned or not _is_plain(result):
             return result, None
-        for name, line in self._last_use.items():
-            if 0 < line < len(self._lines):
-                self._lines[line] += f"; del {name}"
-        exec("\n ".join([*self._lines, last_line]), self._constants)
-        return result, self._constants.pop("replay")
+        return result, self._program.returning(result)
 
     def add(
         self,
@@ -135,15 +124,11 @@ class Recording(TorchFunctionMode):
         args: Sequence[Any],
         kwargs: Mapping[str, Any] | None = None,
         result: object = None,
+        has_effect: bool = True,
     ) -> None:
         """Write down a call that has been made."""
         self.abandoned |= settings() != self._settings
-        call = self._call(function, args, kwargs or {})
-        if isinstance(result, Tensor):
-            call = f"{self._bind((result,))} = ({call},)"
-        elif isinstance(result, (tuple, list)):
-            call = f"{self._bind(result)} = {call}"
-        self._lines.append(call)
+        self._program.add(function, args, kwargs or {}, result, has_effect)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -159,40 +144,14 @@ class Recording(TorchFunctionMode):
             self.abandoned = True
         elif name in _ALLOCATIONS and _allocate and _is_on_current_gpu(result):
             layout = tuple(result.shape), result.stride(), result.dtype
-            self.add(_allocate, layout, result=result)
+            self.add(_allocate, layout, result=result, has_effect=False)
         else:
-            self.add(func, args, kwargs, result)
+            self.add(func, args, kwargs, result, has_effect=name not in _ALLOCATIONS | _VIEWS)
+            if name in _VIEWS and args:
+                for x in [result] if isinstance(result, Tensor) else result:
+                    if x.untyped_storage() is args[0].untyped_storage():
+                        self._program.note_view(x, of=args[0])
         return result
-
-    def _bind(self, tensors: Any) -> str:
-        """Name some new tensors, and return the names as the target of an assignment."""
-        target = ""
-        for x in tensors:
-            self._names[x] = name = f"x{len(self._last_use)}"
-            self._last_use[name] = len(self._lines)
-            target += f"{name}, "
-        return target
-
-    def _call(self, function: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-        named = [f"{key}={self._expression(value)}" for key, value in kwargs.items()]
-        return f"{self._expression(function)}({', '.join([*map(self._expression, args), *named])})"
-
-    def _expression(self, value: Any) -> str:
-        if isinstance(value, Later):
-            return self._call(value.function, value.args, {})
-        if isinstance(value, Tensor):
-            self.abandoned |= value not in self._names  # it is neither an input nor made from them
-            name: str = self._names.get(value, "unknown")
-            self._last_use[name] = len(self._lines)
-            return name
-        if type(value) in (tuple, list):
-            items = "".join(f"{self._expression(item)}, " for item in value)
-            return f"({items})" if type(value) is tuple else f"[{items}]"
-        if value is None or type(value) in (bool, int):
-            return repr(value)
-        name = f"c{len(self._constants)}"
-        self._constants[name] = value
-        return name
 
 
 def unrecorded(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
