@@ -124,6 +124,9 @@ def tensor_parallel_dsa(mesh):
 
     check(step, q, kv, sink, *index)
     check(warm_up, q, kv, sink, *index)
+    for normalize in (True, False):
+        dense = partial(mla.dense_attention_target, queries=slice(5, 30), normalize=normalize)
+        check(lambda q, kv, lse, f=dense: f(q, kv, lse=lse), q, kv, (torch.randn(T, 4), 1))
     probed = lambda q, kv, probe: mla.sparse_mla(q, kv, indices, dim_v=8, target_probe=probe)  # noqa: E731
     check(probed, q, kv, torch.zeros(T, 6))
     check(indexer.quantize_fp8, index[0])

@@ -65,7 +65,7 @@ def check(name: str, calls: Calls, x: Inputs) -> Tensor:
     last = slice(-CHECKED, None)
     ranges = prepare_key_ranges(len(x.q), len(x.kv), x.q.device, None, None)
     inputs = x.q[last].float(), x.kv.float(), x.indices[last], ranges[last]
-    out, lse, _ = reference.forward(*inputs, torch.full_like(x.grad_lse[0], -1e30), DIM_V, SCALE)
+    out, lse = reference.forward(*inputs, None, DIM_V, SCALE)[:2]
     grads = reference.backward(x.grad_out[last], 0 * lse, *inputs, out, lse, SCALE, False)[:2]
     expected = [out, lse, *grads, reference.target(*inputs, lse, SCALE, True)]
 
@@ -105,8 +105,7 @@ def time_decode(queries: int, cache: int, heads: int) -> float:
     kv = q.new_empty(queries * cache, DIM).normal_()
     indices = random_indices(torch.full((queries,), cache, device="cuda"), TOPK)
     ranges = (torch.arange(queries + 1, device="cuda").unfold(0, 2, 1) * cache).int().contiguous()
-    no_sink = torch.full((heads,), -1e30, device="cuda")
-    expected = reference.forward(q, kv, indices, ranges, no_sink, DIM_V, SCALE)[:2]
+    expected = reference.forward(q, kv, indices, ranges, None, DIM_V, SCALE)[:2]
     bench.check("decode", sparse_mla(q, kv, indices, key_ranges=ranges), expected)
     return bench.median_ms(capture(lambda: sparse_mla(q, kv, indices, key_ranges=ranges)).replay)
 

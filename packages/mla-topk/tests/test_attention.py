@@ -59,6 +59,23 @@ def test_sinks_of_any_size(make, device):
     assert torch.equal(results["lse"][7], sink)
 
 
+def test_a_nan_or_an_infinite_sink_shows_in_lse(make, device):
+    q, kv, indices, grad_out, _ = make(100, 70)
+    sink = torch.zeros(q.shape[1], device=device)
+    sink[:2], q[:, 2] = torch.tensor([math.inf, math.nan]), math.nan
+    lse = sparse_mla(q, kv, indices, dim_v=grad_out.shape[2], sink=sink)[1]
+    assert lse[:, 0].isposinf().all()
+    assert lse[:, 1:3].isnan().all()
+    assert lse[:, 3:].isfinite().all()
+
+
+def test_dense_target_without_keys_or_queries(make, device):
+    q, kv, *_ = make(10, 4)
+    ranges = torch.tensor([[0, 5]] * 10, device=device)
+    assert dense_attention_target(q, kv[:0], key_ranges=ranges).shape == (10, 0)
+    assert dense_attention_target(q, kv, queries=slice(4, 4)).shape == (0, 10)
+
+
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
 def test_ragged_indices_are_ignored_wherever_they_stand(make, device, index_dtype):
     x = make(120, 300)

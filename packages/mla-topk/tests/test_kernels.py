@@ -27,7 +27,7 @@ def compiler_log(monkeypatch):
 def launch_all(tokens, heads, topk, dim=576, dim_v=512):
     q, kv, indices, out, lse = make_inputs(tokens, heads, topk, dim, dim_v, dtype=torch.bfloat16)
     inputs = q, kv, indices, torch.zeros(tokens, 2, dtype=torch.int32)
-    kernels.forward(*inputs, lse[0], dim_v, 0.1)
+    kernels.forward(*inputs, None, dim_v, 0.1)
     kernels.backward(out, lse, *inputs, out, lse, 0.1, True)
     kernels.target(*inputs, lse, 0.1, True)
 

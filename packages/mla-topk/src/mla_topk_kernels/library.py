@@ -1,6 +1,5 @@
 """The `torch.library` operators behind `ops`. They take checked, normalised arguments."""
 
-import math
 from typing import Any
 
 import torch
@@ -22,12 +21,9 @@ def _forward(
     dim_v: int,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return `out` and `lse`, then without gradient the keys' own lse and largest score."""
-    if sink is None:
-        sink = q.new_full(q.shape[1:2], -math.inf, dtype=precise_dtype(q.dtype))
+    """See `reference.forward`. Only `out` and `lse` carry a gradient."""
     with implementation(__package__, q, q.is_cuda and indices.numel() > 0) as impl:
-        out, keys_lse, max_logits = impl.forward(q, kv, indices, key_ranges, sink, dim_v, scale)
-    return out, keys_lse.logaddexp(sink), keys_lse, max_logits
+        return impl.forward(q, kv, indices, key_ranges, sink, dim_v, scale)
 
 
 def _backward(

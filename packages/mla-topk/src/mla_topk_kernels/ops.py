@@ -8,7 +8,7 @@ from ._shared import checks
 from ._shared.dispatch import precise_dtype
 from ._shared.offsets import prepare_key_ranges, prepare_slots, with_a_row
 from ._shared.replay import replayed
-from ._shared.sharding import SUMMED, is_dtensor, over_heads, whole
+from ._shared.sharding import SUMMED, is_dtensor, over_heads
 
 MAX_DIM = 576  # q and two tiles of this width fill Hopper's shared memory
 
@@ -27,6 +27,13 @@ def every_key(q: Tensor, kv: Tensor) -> Tensor:
     return torch.arange(kv.shape[0], dtype=torch.int32, device=q.device).expand(q.shape[0], -1)
 
 
+def _prepare_latents(q: Tensor, kv: Tensor, sm_scale: float | None) -> tuple[Tensor, Tensor, float]:
+    """Return q and kv in the working dtype, and a positive scale."""
+    q, kv = checks.to_working_dtype(q=q, kv=kv)
+    q, scale = checks.with_positive_scale(q, checks.resolve_scale("sm_scale", sm_scale, q.shape[2]))
+    return q, with_a_row(kv), scale
+
+
 def _prepare(
     q: Tensor,
     kv: Tensor,
@@ -37,11 +44,11 @@ def _prepare(
 ) -> tuple[tuple[Tensor, Tensor, Tensor, Tensor], float]:
     """Check the inputs. Return q, kv, int32 indices and key ranges, and a positive scale."""
     _check_latents(q, kv)
-    q, kv = checks.to_working_dtype(q=q, kv=kv)
+    keys = kv.shape[0]
+    q, kv, scale = _prepare_latents(q, kv, sm_scale)
     indices = prepare_slots("indices", indices, q)
-    key_ranges = prepare_key_ranges(q.shape[0], kv.shape[0], q.device, offsets, key_ranges)
-    q, scale = checks.with_positive_scale(q, checks.resolve_scale("sm_scale", sm_scale, q.shape[2]))
-    return (q, with_a_row(kv), indices, key_ranges), scale
+    key_ranges = prepare_key_ranges(q.shape[0], keys, q.device, offsets, key_ranges)
+    return (q, kv, indices, key_ranges), scale
 
 
 def _per_head(name: str, x: Tensor, layout: str, q: Tensor) -> Tensor:
@@ -175,6 +182,29 @@ def attention_target(
     return reference.normalized(_target(q, kv, indices, lse, offsets, key_ranges, sm_scale, False))
 
 
+@over_heads(SUMMED, q=1, sink=0, lse=1)
+def _dense_target(
+    q: Tensor,
+    kv: Tensor,
+    queries: slice,
+    offsets: Tensor | None,
+    key_ranges: Tensor | None,
+    sink: Tensor | None,
+    lse: Tensor | None,
+    sm_scale: float | None,
+    normalize: bool,
+) -> Tensor:
+    _check_latents(q, kv)
+    part, latents, scale = _prepare_latents(q[queries], kv, sm_scale)
+    sink = None if sink is None else _per_head("sink", sink, "H", q)
+    lse = None if lse is None else _per_head("lse", lse, "T H", q)[queries]
+    ranges = prepare_key_ranges(q.shape[0], kv.shape[0], q.device, offsets, key_ranges)
+    inputs = part, latents, every_key(part, kv), ranges[queries]
+    if lse is None:
+        lse = library.call_forward(*inputs, sink, None, min(q.shape[2], 512), scale)[1]
+    return library.call_target(*inputs, lse, scale, normalize)
+
+
 @torch.no_grad()
 @replayed
 def dense_attention_target(
@@ -205,18 +235,7 @@ def dense_attention_target(
     queries = slice(None) if queries is None else queries
     if not isinstance(queries, slice):
         raise TypeError(f"queries must be a slice or None, got {type(queries).__name__}")
-    _check_latents(q, kv)
-    ranges = prepare_key_ranges(
-        q.shape[0], kv.shape[0], q.device, whole(offsets), whole(key_ranges)
-    )[queries]
-    indices = every_key(q, kv)[queries]
-    if lse is None:
-        dim_v = min(q.shape[2], 512)
-        lse = sparse_mla(
-            q[queries], kv, indices, dim_v=dim_v, sm_scale=sm_scale, key_ranges=ranges, sink=sink
-        )[1]
-    else:
-        lse = _per_head("lse", lse, "T H", q)[queries]
-    return attention_target(
-        q[queries], kv, indices, lse, sm_scale=sm_scale, key_ranges=ranges, normalize=normalize
-    )
+    inputs = q, kv, queries, offsets, key_ranges, sink, lse, sm_scale
+    if normalize and is_dtensor(q):
+        return reference.normalized(_dense_target(*inputs, False))
+    return _dense_target(*inputs, bool(normalize))

@@ -79,21 +79,21 @@ def forward(
     kv: Tensor,
     indices: Tensor,
     key_ranges: Tensor,
-    sink: Tensor,
+    sink: Tensor | None,
     dim_v: int,
     scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return `out`, then the log-sum-exp and the maximum of the scores, both without the sink.
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return `out` and `lse`, then the log-sum-exp and the maximum of the keys' scores alone.
 
-    `indices` and `key_ranges` are int32, `scale` is positive, and a sink of -inf is no sink.
+    `indices` and `key_ranges` are int32, and `scale` is positive.
     """
     out = q.new_zeros(*q.shape[:2], dim_v)
     lse = q.new_full(q.shape[:2], -math.inf, dtype=precise_dtype(q.dtype))
-    max_logits = lse.clone()
+    max_logits, sink = lse.clone(), lse.new_full((), -math.inf) if sink is None else sink
     for chunk, _, keys, scores in _gathered(q, kv, indices, key_ranges, scale):
         lse[chunk], max_logits[chunk] = scores.logsumexp(-1), scores.amax(-1)
         out[chunk] = _probabilities(scores, lse[chunk].logaddexp(sink)) @ keys[..., :dim_v]
-    return out, lse, max_logits
+    return out, lse.logaddexp(sink), lse, max_logits
 
 
 def backward(

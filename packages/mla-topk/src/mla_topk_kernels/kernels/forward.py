@@ -32,7 +32,7 @@ from .._shared.gathering.plan import make_plan
 from .._shared.tilelang_tools import dtype_name, packed, rows_packed
 from . import config
 from .forward_hopper import forward_hopper_kernel
-from .primitives import LOG2_E, NO_SCORE, output_scale, store_statistics
+from .primitives import LOG2_E, NO_SCORE, output_scale, sink_of, store_statistics
 
 
 def forward_kernel(dtype: str, dim: int, dim_v: int, heads: int, wgmma: bool) -> Any:
@@ -46,9 +46,10 @@ def forward_kernel(dtype: str, dim: int, dim_v: int, heads: int, wgmma: bool) ->
         kv: sig.kv,
         indices: sig.indices,
         plan: sig.plan,
-        sink: T.Tensor((sig.heads,), "float32"),
+        sink: T.Tensor((T.dynamic("sinks"),), "float32"),
         out: sig.out,
         lse: sig.per_head,
+        keys_lse: sig.per_head,
         max_logits: sig.per_head,
         log2_scale: T.float32,
     ) -> None:
@@ -109,12 +110,11 @@ def forward_kernel(dtype: str, dim: int, dim_v: int, heads: int, wgmma: bool) ->
             finish_copies()
             T.reduce_sum(sums, reduced, dim=0)
             for h in T.Parallel(heads):
-                head_sink = sink[T.min(first_head + h, sig.heads - 1)]
+                head_sink = sink_of(sink, first_head + h)
                 factor[h] = output_scale(row_max[h], reduced[h], head_sink)
             for h in T.Parallel(heads):
-                store_statistics(
-                    lse, max_logits, token, first_head + h, row_max[h], row_max[h], reduced[h]
-                )
+                statistics = sink_of(sink, first_head + h), row_max[h], row_max[h], reduced[h]
+                store_statistics(lse, keys_lse, max_logits, token, first_head + h, *statistics)
             for c, h in T.Parallel(values, heads):
                 queries[h, c] = total[c, h] * factor[h]
             for h, c in T.Parallel(heads, values):
@@ -129,16 +129,17 @@ def forward(
     kv: Tensor,
     indices: Tensor,
     key_ranges: Tensor,
-    sink: Tensor,
+    sink: Tensor | None,
     dim_v: int,
     scale: float,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Launch the forward. See `reference.forward`."""
     (tokens, heads, dim), gpu, indices = q.shape, tools.gpu_of(q), rows_packed(indices)
     out = q.new_empty(tokens, heads, dim_v)
-    lse, max_logits = (q.new_empty(tokens, heads, dtype=torch.float32) for _ in range(2))
+    lse, keys_lse, max_logits = (q.new_empty(tokens, heads, dtype=torch.float32) for _ in range(3))
+    results, sink = (out, lse, keys_lse, max_logits), lse.new_empty(0) if sink is None else sink
     plan = make_plan(indices, key_ranges, len(kv), gpu)
-    args = packed(q), packed(kv), indices, plan, packed(sink), out, lse, max_logits, scale * LOG2_E
+    args = packed(q), packed(kv), indices, plan, packed(sink), *results, scale * LOG2_E
     if heads > 32 and config.fits_hopper_kernels(gpu, dim, dim_v):
         kernel = tools.build(forward_hopper_kernel, gpu, dtype_name(q), dim, own_barriers=True)
         kernel(*args, gpu.multiprocessors)
@@ -147,4 +148,4 @@ def forward(
         tools.build(
             forward_kernel, gpu, dtype_name(q), dim, dim_v, narrow, gpu.wgmma, overlay=True
         )(*args)
-    return out, lse, max_logits
+    return results

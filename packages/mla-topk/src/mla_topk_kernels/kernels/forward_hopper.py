@@ -36,7 +36,7 @@ from .._shared.gathering.loads import (
     swizzle,
     thread_in_group,
 )
-from .primitives import NO_SCORE, output_scale, store_statistics
+from .primitives import NO_SCORE, output_scale, sink_of, store_statistics
 
 HEADS = 64
 _HALF = 256
@@ -194,9 +194,10 @@ def forward_hopper_kernel(dtype: str, dim: int) -> Any:
         kv: sig.kv,
         indices: sig.indices,
         plan: sig.plan,
-        sink: T.Tensor((sig.heads,), "float32"),
+        sink: T.Tensor((T.dynamic("sinks"),), "float32"),
         out: sig.out,
         lse: sig.per_head,
+        keys_lse: sig.per_head,
         max_logits: sig.per_head,
         log2_scale: T.float32,
         programs: T.int32,
@@ -248,7 +249,7 @@ def forward_hopper_kernel(dtype: str, dim: int) -> Any:
                     token, first_head = split_item(item_at(turn), sig.heads, HEADS)
                     tiles = plan[token, 3] - plan[token, 2]
                     for h in T.Parallel(HEADS):
-                        head_sink[h] = sink[T.min(first_head + h, sig.heads - 1)]
+                        head_sink[h] = sink_of(sink, first_head + h)
                     T.clear(own.total)
                     T.clear(own.row_sum)
                     T.fill(own.row_max, NO_SCORE)
@@ -283,7 +284,8 @@ def forward_hopper_kernel(dtype: str, dim: int) -> Any:
                         own.factor[h] = output_scale(own.shift[h], own.row_sum[h], head_sink[h])
                     for h in T.Parallel(HEADS):
                         statistics = own.row_max[h], own.shift[h], own.row_sum[h]
-                        store_statistics(lse, max_logits, token, first_head + h, *statistics)
+                        results = lse, keys_lse, max_logits
+                        store_statistics(*results, token, first_head + h, head_sink[h], *statistics)
                     T.barrier_wait(shared.p_free, (tile + turn + 1) & 1)
                     T.copy(own.factor, row_factor)
                     T.barrier_arrive(shared.p_ready)

@@ -16,6 +16,17 @@ def log2_lse(lse: Buffer, token: Expr, head: Expr) -> Expr:
     return T.if_then_else(value == -T.infinity("float32"), T.infinity("float32"), value * LOG2_E)
 
 
+def sink_of(sink: Buffer, head: Expr) -> Expr:
+    """A head's sink, or -inf for a head past the last. Without sinks the buffer is empty."""
+    return T.if_then_else(head < sink.shape[0], sink[head], -T.infinity("float32"))
+
+
+def _logaddexp(a: Expr, b: Expr) -> Expr:
+    low, high = T.Select(a > b, b, a), T.Select(a > b, a, b)  # unlike `T.max`, these keep a NaN
+    rest = T.log2(1 + T.exp2((low - high) * LOG2_E)) / LOG2_E
+    return T.Select(low == -T.infinity("float32"), high, high + rest)
+
+
 def output_scale(shift: Expr, row_sum: Expr, sink: Expr) -> Expr:
     """What turns the accumulated values into the output. The sink only joins the denominator."""
     return T.if_then_else(row_sum == 0, 0.0, 1 / (row_sum + T.exp2(sink * LOG2_E - shift)))
@@ -24,19 +35,23 @@ def output_scale(shift: Expr, row_sum: Expr, sink: Expr) -> Expr:
 @T.macro
 def store_statistics(
     lse: Buffer,
+    keys_lse: Buffer,
     max_logits: Buffer,
     token: Expr,
     head: Expr,
+    sink: Expr,
     row_max: Expr,
     shift: Expr,
     row_sum: Expr,
 ) -> None:
-    """Write one head's results in natural log. Both are -inf for an empty row.
+    """Write one head's results in natural log. Those without the sink are -inf for an empty row.
 
     `row_sum` is the sum of 2^(score - shift).
     """
     if head < lse.shape[1]:
-        lse[T.int64(token), head] = (shift + T.log2(row_sum)) / LOG2_E
+        of_keys = (shift + T.log2(row_sum)) / LOG2_E
+        lse[T.int64(token), head] = _logaddexp(of_keys, sink)
+        keys_lse[T.int64(token), head] = of_keys
         max_logits[T.int64(token), head] = T.if_then_else(
             row_sum == 0, -T.infinity("float32"), row_max / LOG2_E
         )
