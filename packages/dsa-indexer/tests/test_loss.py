@@ -118,6 +118,19 @@ def test_dense_warm_up(make, device, reduction, factor):
     assert_gradients_accurate(grads, definition, inputs, grad)
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(0, 0), (0, 9), (9, 0)])
+def test_dense_warm_up_without_queries_or_keys(device, dtype, queries, keys):
+    q, weights, k = make_inputs(9, 5, 40, dtype=dtype, device=device)
+    target = torch.ones(queries, keys, device=device)
+    ranges = torch.tensor([0, 9], device=device).expand(queries, 2)
+    op = partial(dense_indexer_kl_loss, target=target.__getitem__, key_ranges=ranges, slice_size=4)
+    inputs = q[:queries], weights[:queries], k[:keys]
+    loss, *grads = output_and_gradients(op, inputs, target.new_ones(()))
+    assert loss.item() == 0
+    assert [x.shape for x in grads] == [x.shape for x in inputs]
+    assert not any(x.any() for x in grads)
+
+
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
 def test_bwd_interface(make, device, half):
     offsets = torch.tensor([0, 30, 160], device=device)

@@ -41,9 +41,8 @@ def prepare(
 
 def per_slot(name: str, x: Tensor, indices: Tensor, q: Tensor) -> Tensor:
     """Check a value for each slot, and return it in the precise dtype, without gradient."""
-    return checks.to_precise_dtype(
-        name, x, "T K", q, T=indices.shape[0], K=indices.shape[1]
-    ).detach()
+    x = checks.to_precise_dtype(name, x, "T K", q, T=indices.shape[0], K=indices.shape[1])
+    return x.detach() if x.requires_grad else x
 
 
 def check_fp8(name: str, x: Tensor) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from . import inputs, library
 from ._shared.checks import check_integer
 from ._shared.dispatch import precise_dtype
+from ._shared.replay import replayed
 from ._shared.sharding import over_heads, whole
 
 
@@ -29,6 +30,30 @@ class _KnownGradients(torch.autograd.Function):
         # With a dimension of its own, a large fp32 loss scale is not first rounded to fp16.
         pairs = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
         return None, *[(x * grad[None]).to(dtype) for x, dtype in pairs], None, None, None
+
+
+@replayed
+def _of_slice(
+    q: Tensor,
+    weights: Tensor,
+    k: Tensor,
+    ranges: Tensor,
+    part: slice,
+    target: Tensor,
+    keys: int,
+    scale: float,
+    training: bool,
+) -> tuple[Tensor, ...]:
+    """A slice's loss and, in training, its gradients. `keys` is S, before any `with_a_row`."""
+    every_key = torch.arange(keys, dtype=torch.int32, device=k.device)
+    indices = every_key.expand(part.stop - part.start, -1)
+    target = inputs.per_slot("target's result", target, indices, q)
+    arguments = q[part], weights[part], k, indices, ranges[part]
+    losses, grad_scores = library.call_kl_loss(*arguments, target, None, scale)
+    if not training:
+        return (losses.sum(),)
+    grads = library.call_backward(grad_scores, torch.ones_like(losses), *arguments, scale)
+    return losses.sum(), *grads
 
 
 @over_heads(None)
@@ -67,30 +92,26 @@ def dense_indexer_kl_loss(
     if not callable(target):
         raise TypeError(f"target must be a function of a slice, got {type(target).__name__}")
     slice_size = check_integer("slice_size", slice_size, least=1)
-    inputs.check_shapes(q, weights, k)
-    every_key = torch.arange(k.shape[0], dtype=torch.int32, device=k.device)
-    q, k, ranges, scale = inputs.prepare(q, weights, k, offsets, key_ranges, sm_scale)
-    tokens, precise = q.shape[0], precise_dtype(q.dtype)
+    prepared = inputs.prepare(q, weights, k, offsets, key_ranges, sm_scale)
+    tokens, keys = q.shape[0], k.shape[0]
+    q, k, ranges, scale = prepared
+    precise = precise_dtype(q.dtype)
     training = torch.is_grad_enabled() and any(x.requires_grad for x in (q, weights, k))
 
     with torch.no_grad():
-        loss = q.new_zeros((), dtype=precise)
+        loss = None
         if training:
             grad_q = torch.empty_like(q)
             grad_weights, grad_k = (x.new_zeros(x.shape, dtype=precise) for x in (weights, k))
         for first in range(0, tokens, slice_size):
             part = slice(first, min(first + slice_size, tokens))
-            indices = every_key.expand(part.stop - first, -1)
-            arguments = q[part], weights[part], k, indices, ranges[part]
-            wanted = inputs.per_slot("target's result", whole(target(part)), indices, q)
-            losses, grad_scores = library.call_kl_loss(*arguments, wanted, None, scale)
-            loss += losses.sum()
+            wanted = whole(target(part))
+            own, *grads = _of_slice(q, weights, k, ranges, part, wanted, keys, scale, training)
+            loss = own if loss is None else loss.add_(own)
             if training:
-                grads = library.call_backward(
-                    grad_scores, torch.ones_like(losses), *arguments, scale
-                )
                 grad_q[part], grad_weights[part] = grads[:2]
                 grad_k += grads[2]
+        loss = q.new_zeros((), dtype=precise) if loss is None else loss
     if training:
         loss = _KnownGradients.apply(loss, q, weights, k, grad_q, grad_weights, grad_k)
     return loss / max(1, tokens) if reduction == "mean" else loss
