@@ -83,6 +83,21 @@ def test_bad_offsets_trip_a_device_assertion():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("obstacle", [{"CC": "false"}, {"TRITON_INTERPRET": "1"}])
+def test_pytorch_stands_in_where_triton_cannot_compile(tmp_path, obstacle):
+    program = (
+        "import torch; from attn_kernels_shared.offsets import *;"
+        "x = torch.tensor([0, 1, 3]).cuda();"
+        "print(prepare_key_ranges(3, 3, x.device, x, None).tolist(), flush=True);"
+        "prepare_offsets(x, 2, x.device); torch.cuda.synchronize()"
+    )
+    env = subprocess_env(TRITON_CACHE_DIR=str(tmp_path), **obstacle)
+    child = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+    assert child.stdout.startswith("[[0, 1], [1, 2], [1, 3]]")
+    assert "offsets must start at 0" in child.stderr
+
+
+@pytest.mark.gpu
 def test_a_replay_follows_the_offsets():
     op = replayed(
         lambda x: (prepare_offsets(x, 3, x.device), prepare_key_ranges(3, 3, x.device, x, None))

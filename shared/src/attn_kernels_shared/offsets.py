@@ -3,7 +3,7 @@
 Offsets start at 0 and never fall. Tokens past the last offset are padding.
 """
 
-from importlib.util import find_spec
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -13,18 +13,28 @@ from .checks import INDEX_DTYPES, check_dtype, check_same_device, check_shape, c
 from .dispatch import is_plain_eager
 from .recording import abandon
 
-_HAS_TRITON = find_spec("triton") is not None  # it comes with PyTorch's CUDA builds for Linux
 _IN_ORDER = "must start at 0, never fall, and end at or before the number of tokens"
+
+
+@cache
+def _triton_compiles() -> bool:
+    """Whether Triton is there, with a C compiler and Python's headers. mla-topk can do without."""
+    try:
+        from .launching import architecture
+
+        return architecture() > 0  # the interpreter would skip the assertions
+    except Exception:  # each missing piece raises another kind
+        return False
 
 
 def _takes_kernel(device: torch.device, offsets: Tensor | None) -> bool:
     """Whether `offsets_kernels` stands in for PyTorch's calls, which a compiler fuses by itself."""
     given = [] if offsets is None else [offsets]
     return (
-        _HAS_TRITON
-        and device.type == "cuda"
+        device.type == "cuda"
         and is_plain_eager(*given)
         and device.index == torch.cuda.current_device()
+        and _triton_compiles()
     )
 
 
