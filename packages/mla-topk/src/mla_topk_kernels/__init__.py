@@ -4,7 +4,7 @@ from .compat import flash_mla_sparse_fwd, sparse_mla_topk_reducesum_interface
 from .layers import MLAConfig, SparseMLA
 from .ops import attention_target, dense_attention_target, sparse_mla
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "MLAConfig",

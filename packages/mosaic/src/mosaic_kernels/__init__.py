@@ -3,7 +3,7 @@
 from .layers import MosaicAttention, MosaicConfig
 from .ops import attn_topk, mosaic_attn_func, mosaic_sparse_attn
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 __all__ = [
     "MosaicAttention",
