@@ -35,7 +35,7 @@ _VIEWS = frozenset(  # unless they copy
 )
 _STEPS = (_ALLOCATIONS | _CONVERSIONS | _SIZED | _VIEWS).union(
     ["full_like", "ones_like", "zeros_like", "zero_", "cat", "clone", "scatter_", "stack"],
-    ["add", "add_", "sub", "__rsub__", "mul", "div", "neg", "logaddexp", "sum", "cumsum", "clamp"],
+    ["add", "add_", "sub", "__rsub__", "mul", "div", "neg", "sum", "cumsum", "clamp"],
     ["clamp_min", "linalg_vector_norm", "__eq__", "eq", "ne", "le", "lt", "all", "_assert_async"],
     ["bucketize", "where"],
 )
