@@ -77,3 +77,15 @@ def test_the_cpu_path_needs_no_tilelang():
     assert (
         float(subprocess.check_output([sys.executable, "-c", program], env=subprocess_env())) == 8
     )
+
+
+def test_without_nvcc_the_first_call_names_the_command(tmp_path):
+    program = (
+        "from mla_topk_kernels._shared import tilelang_tools as t;"
+        "from mla_topk_kernels._shared.gathering.plan import plan_kernel;"
+        "t.build(plan_kernel, t.Gpu(90, True, 1))"
+    )
+    env = subprocess_env(CUDA_HOME=str(tmp_path), TILELANG_CACHE_DIR=str(tmp_path))
+    child = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
+    assert "need a working nvcc" in child.stderr
+    assert 'pip install "cuda-toolkit[cccl,nvcc]>=13"' in child.stderr

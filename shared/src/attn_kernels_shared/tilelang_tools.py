@@ -1,5 +1,6 @@
 """Compiling TileLang kernels, once for each GPU and set of constants, and handing them tensors."""
 
+import subprocess
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
@@ -61,9 +62,19 @@ def _compile(
     }
     arch = f"sm_{gpu.arch}a" if gpu.arch in (90, 100) else f"sm_{gpu.arch}"
     target = {"kind": "cuda", "arch": arch}
-    return tilelang.compile(
-        kernel(*args), target=target, pass_configs=passes, execution_backend="tvm_ffi"
-    )
+    try:
+        return tilelang.compile(
+            kernel(*args), target=target, pass_configs=passes, execution_backend="tvm_ffi"
+        )
+    except Exception as error:
+        if has_compiler():
+            raise
+        raise RuntimeError(
+            f"these kernels need a working nvcc, but {_compiler_fault()}\n"
+            "Install this package with its [nvcc] extra, or run: "
+            'pip install "cuda-toolkit[cccl,nvcc]>=13"\n'
+            "CUDA_HOME and an nvcc on PATH take precedence over that one. All need g++."
+        ) from error
 
 
 @cache
@@ -96,9 +107,24 @@ def rows_packed(indices: Tensor) -> Tensor:
     return indices if indices.stride(1) == 1 else packed(indices)
 
 
+@cache
+def _compiler_fault() -> str:
+    """Why the nvcc that TileLang chose cannot read CUDA's own headers, or nothing if it can."""
+    if not tilelang.env.CUDA_HOME:
+        return "none was found"
+    nvcc, source = f"{tilelang.env.CUDA_HOME}/bin/nvcc", "#include <cuda/std/type_traits>"
+    try:
+        child = subprocess.run(
+            [nvcc, "-E", "-x", "cu", "-"], input=source, capture_output=True, text=True
+        )
+    except OSError as error:
+        return f"{nvcc} does not run: {error.strerror}"
+    return f"{nvcc} fails: {child.stderr.strip()}" if child.returncode else ""
+
+
 def has_compiler() -> bool:
-    """Whether TileLang has found a CUDA toolkit."""
-    return bool(tilelang.env.CUDA_HOME)
+    """Whether TileLang has found an nvcc that works."""
+    return not _compiler_fault()
 
 
 @contextmanager
