@@ -66,3 +66,16 @@ def test_sizes_may_come_from_numpy():
     target = lambda part: torch.ones(len(q), len(k))[part]  # noqa: E731
     losses = [dense_indexer_kl_loss(q, weights, k, target, slice_size=n) for n in (np.int32(2), 2)]
     assert torch.equal(*losses)
+
+
+def test_a_scale_format_is_honoured_or_refused():
+    inputs = make_inputs(6, 2, 16)
+    with pytest.raises(ValueError, match="scale_fmt must be None or 'ue8m0', got 'e8m0'"):
+        indexer_topk(*inputs, 2, fp8=True, scale_fmt="e8m0")
+    with pytest.raises(ValueError, match="scale_fmt='ue8m0' needs fp8=True"):
+        indexer_topk(*inputs, 2, scale_fmt="ue8m0")
+
+
+def test_repeated_indices_warn():
+    with pytest.warns(UserWarning, match="name a key twice"):
+        indexer_kl_loss(*make_inputs(6, 2, 16), torch.zeros(6, 2).int(), torch.ones(6, 2))

@@ -1,6 +1,7 @@
 """The layer against the indexers of transformers' models, at a tiny random config."""
 
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -51,3 +52,23 @@ def test_bad_arguments():
 def test_the_example_learns():
     before, after = runpy.run_path(str(Path(__file__).parents[1] / "examples/distil.py"))["main"]()
     assert after > before + 0.3
+
+
+@pytest.mark.parametrize("half", [False, True])
+def test_weights_proj_gives_what_calling_it_would(half):
+    """With `half`, that module alone is in fp32, as transformers loads it."""
+    dtype = torch.bfloat16 if half else torch.float32
+    layer = LightningIndexer(SMALL).to(dtype)
+    layer.weights_proj = torch.nn.Sequential(layer.weights_proj, torch.nn.Tanh()).float()
+    x, *others = (torch.randn(shape, dtype=dtype) for shape in ((30, 48), (30, 24), (2, 30, 8)))
+    weights = layer.project(x, *others)[1]
+    torch.testing.assert_close(weights, layer.weights_proj(x.float()) * 5**-0.5)
+    assert weights.requires_grad
+
+
+@pytest.mark.parametrize("model_type", ["deepseek_v32", "glm_moe_dsa", "other"])
+@pytest.mark.parametrize("interleave", [False, True])
+def test_the_configs_indexer_rope_interleave(model_type, interleave):
+    config = replace(SMALL, model_type=model_type, indexer_rope_interleave=interleave)
+    assert LightningIndexer(config).interleaved == interleave
+    assert LightningIndexer(config, not interleave).interleaved != interleave

@@ -126,3 +126,32 @@ def test_fp8(make, heads, dim):
     scores = reference.dense_scores(*rounded, dim**-0.5)[:, 3:990]
     assert overlap(result[0], scores.topk(200).indices) > 0.995
     assert get_err_ratio(result[1], scores.gather(1, result[0].long()).softmax(-1)) < 2e-3
+
+
+@pytest.mark.parametrize("precise", [False, True])
+def test_equal_keys_tie(make, device, precise):
+    q, weights, k = make(4, 64, 128, keys=1)
+    if precise and device == "cpu":
+        q, weights, k = (torch.randn_like(x.double()) for x in (q, weights, k))
+    ranges = torch.tensor([[0, 3000]] * 4)
+    indices, _ = indexer_topk(q, weights, k.expand(3000, -1), 8, key_ranges=ranges)
+    assert indices.sort().values.tolist() == [list(range(8))] * 4
+
+
+def test_the_released_recipe(make):
+    q, weights, k = make(70, 3, 128)
+    k[0], k[1], k[2], k[2, 0] = 0, 1e-6 * k[1], 0, 448 * 128**0.5
+    signs = [[(-1) ** (i & j).bit_count() for j in range(128)] for i in range(128)]
+    rotated = (k.cpu().double() @ torch.tensor(signs).double() / 128**0.5).bfloat16().double()
+    scale = (rotated.abs().amax(1).clamp_min(1e-4) / 448).log2().ceil().exp2()
+    k8, k_scale = quantize_fp8(k, scale_fmt="ue8m0")
+    assert torch.equal(k_scale.cpu(), scale.float())
+    assert k_scale[:3].tolist() == [2**-22, 2**-22, 1]
+    expected = (rotated / scale[:, None]).to(k8.dtype).float()
+    assert (k8.cpu().float() != expected).float().mean() < 1e-3  # fp32 may round a tie otherwise
+
+    q8, q_scale = quantize_fp8(q, scale_fmt="ue8m0")
+    cached = indexer_topk(q8, weights, k8, 20, q_scale=q_scale, k_scale=k_scale)
+    assert all(
+        map(torch.equal, indexer_topk(q, weights, k, 20, fp8=True, scale_fmt="ue8m0"), cached)
+    )

@@ -26,6 +26,7 @@ ranges = torch.zeros(6, 2).int()
         ({"kv": kv[:5]}, ValueError, "key_ranges is needed .* got 6 and 5"),
         ({"indices": None}, TypeError, "indices must be a tensor"),
         ({"indices": indices[:5]}, ValueError, r"indices must have shape \[T=6, K\]"),
+        ({"indices": 0 * indices}, ValueError, "indices must not name a key twice"),
         ({"indices": indices.float()}, TypeError, "indices must be torch.int32"),
         ({"indices": indices.to("meta")}, ValueError, "indices must be on q's device"),
         ({"offsets": torch.tensor([0, 7])}, ValueError, "offsets must start at 0"),

@@ -2,6 +2,7 @@
 
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -92,3 +93,94 @@ def test_bad_arguments():
 def test_the_example(capsys):
     runpy.run_path(str(Path(__file__).parents[1] / "examples/sparse_step.py"), run_name="__main__")
     assert "[512, 64], with rows summing to 1.00" in capsys.readouterr().out
+
+
+class BlockScaled(torch.nn.Linear):
+    """An FP8 weight with a scale for each block of 4×8, as released checkpoints have."""
+
+    def __init__(self, plain):
+        super().__init__(plain.in_features, plain.out_features, bias=False)
+        self.scales = torch.rand(plain.out_features // 4, plain.in_features // 8) + 0.5
+        self.weight = torch.nn.Parameter(plain.weight.to(torch.float8_e4m3fn), False)
+
+    def forward(self, x):
+        return x @ (self.weight.float() * self.scales.kron(torch.ones(4, 8))).T
+
+
+def with_hook(module, hook=lambda module, args, out: 2 * out + 1):
+    module.register_forward_hook(hook)
+    return module
+
+
+def with_own_forward(module):
+    module.forward = lambda x: -x @ module.weight.T
+    return module
+
+
+WRAPPERS = {
+    "fp8": BlockScaled,
+    "hook": with_hook,
+    "forward": with_own_forward,
+    "bias": lambda plain: torch.nn.Linear(32, 84),
+    "adapter": lambda plain: torch.nn.Sequential(torch.nn.Linear(32, 32), plain),
+}
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_kv_b_proj_gives_what_calling_it_would(kind):
+    layer, seen = trace("deepseek_v32", TOKENS)
+    layer.kv_b_proj = module = WRAPPERS[kind](layer.kv_b_proj)
+    x, weights = seen.x.requires_grad_(), [w for w in module.parameters() if w.requires_grad]
+    q, kv, latent = layer.project(x, seen.rope)
+    keys, values = module(kv[:, :32]).view(TOKENS, 3, 28).split([16, 12], -1)
+    plain = layer.q_b_proj(latent).view(TOKENS, 3, 24)[..., :16]
+    scores = torch.einsum("thd,shd->hts", plain, keys) + (q[..., 32:] @ kv[:, 32:].T).transpose(
+        0, 1
+    )
+    p = (layer.sm_scale * scores + torch.full_like(scores, -torch.inf).triu(1)).softmax(-1)
+    expected = layer.o_proj(torch.einsum("hts,shd->thd", p, values).flatten(1))
+    results = [
+        [out, *torch.autograd.grad(out.square().mean(), [x, *weights], retain_graph=True)]
+        for out in (layer.attend(q, kv)[0], expected)
+    ]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+
+
+def test_a_plain_kv_b_proj_is_not_called(monkeypatch):
+    layer, called, forward = SparseMLA(MLAConfig(**SIZES)), [], torch.nn.Linear.forward
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda m, x: called.append(m) or forward(m, x))
+    layer(torch.randn(5, 48), torch.randn(2, 5, 8))
+    assert len(called) == 4
+    assert layer.kv_b_proj not in called
+
+
+def test_what_cannot_be_absorbed_is_named():
+    layer, inputs = SparseMLA(MLAConfig(**SIZES)), (torch.randn(5, 48), torch.randn(2, 5, 8))
+    plain = layer.kv_b_proj
+    layer.kv_b_proj = torch.nn.Sequential(torch.nn.Dropout(0.1), plain)
+    with pytest.warns(UserWarning, match="dropout in kv_b_proj"):
+        layer(*inputs)
+    layer.kv_b_proj = with_hook(plain, lambda module, args, out: out.relu())
+    with pytest.raises(ValueError, match="kv_b_proj must be linear"):
+        layer(*inputs)
+
+
+def test_a_released_config_json():
+    rope = {"type": "yarn", "factor": 40, "mscale_all_dim": 1.0}
+    fields = {name: x for name, x in vars(MLAConfig()).items() if not name.startswith("rope")}
+    with torch.device("meta"):
+        for config in MLAConfig(rope_parameters=rope), SimpleNamespace(**fields, rope_scaling=rope):
+            assert SparseMLA(config).sm_scale == pytest.approx(0.1352, abs=1e-4)
+
+
+def test_the_latent_norms_epsilon():
+    config = MLAConfig(**SIZES, latent_norm_eps=1e-5)
+    for layer, eps in (SparseMLA(config), 1e-5), (SparseMLA(config, latent_norm_eps=0.5), 0.5):
+        assert layer.q_a_layernorm.eps == layer.kv_a_layernorm.eps == eps
+
+
+def test_rope_on_halves():
+    layer, x = SparseMLA(MLAConfig(**SIZES, rope_interleave=False)), torch.randn(5, 48)
+    _, kv, _ = layer.project(x, (torch.zeros(5, 8), torch.ones(5, 8)))  # a quarter turn
+    first, second = layer.kv_a_proj_with_mqa(x)[:, 32:].chunk(2, -1)
+    torch.testing.assert_close(kv[:, 32:], torch.cat([-second, first], -1))

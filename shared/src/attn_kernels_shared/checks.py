@@ -85,6 +85,22 @@ def check_values(holds: Tensor, message: str, values: Tensor) -> None:
         raise ValueError(f"{message}, got {values}")
 
 
+def warn(message: str) -> None:
+    """Warn of an argument that has no effect. A graph that is being compiled cannot hold that."""
+    if not torch.compiler.is_compiling():
+        warnings.warn(message, stacklevel=3)
+
+
+def check_mask(name: str, mask: object, layout: str, **sizes: int) -> None:
+    """Require a keep mask of this shape, and warn if a gradient is expected for it."""
+    check_shape(name, mask, layout, **sizes)
+    if cast(Tensor, mask).requires_grad and torch.is_grad_enabled():
+        warn(
+            f"{name} requires a gradient, but gets none: it only says which tokens to keep. "
+            "To train a gate, also multiply the values or the output by it. Otherwise detach it."
+        )
+
+
 def resolve_scale(name: str, scale: float | None, head_size: int) -> float:
     """Return the softmax scale, which defaults to `head_size`^-½."""
     if scale is None:

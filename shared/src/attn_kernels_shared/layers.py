@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .checks import check_shape
+from .checks import FLOAT_DTYPES, check_shape
 from .dispatch import precise_dtype
 
 
@@ -15,6 +15,28 @@ class RMSNorm(nn.RMSNorm):
         precise = precise_dtype(x.dtype)
         weight = self.weight.to(precise)
         return F.rms_norm(x.to(precise), self.normalized_shape, weight, self.eps).to(x.dtype)
+
+
+def is_plain_linear(module: nn.Module) -> bool:
+    """Whether calling `module` does no more than multiply by its `weight`.
+
+    PyTorch has no public way to ask whether a module has hooks.
+    """
+    if type(module) is not nn.Linear or module.bias is not None or "forward" in vars(module):
+        return False
+    hooks = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+        nn.modules.module._global_forward_hooks,
+        nn.modules.module._global_forward_pre_hooks,
+        nn.modules.module._global_backward_hooks,
+        nn.modules.module._global_backward_pre_hooks,
+    )
+    weight = module.weight
+    is_plain = type(weight) in (Tensor, nn.Parameter) and weight.dtype in FLOAT_DTYPES
+    return is_plain and not any(len(registered) for registered in hooks)
 
 
 def rope_tables(

@@ -187,3 +187,9 @@ def without_spare_slots(rows: Tensor, keys: int) -> Tensor:
         return rows
     used = (rows != keys).any(0).nonzero()
     return rows[:, : int(used[-1]) + 1 if len(used) else 1]
+
+
+def has_repeats(rows: Tensor, keys: int) -> bool:
+    """Whether a query names a key twice in `key_rows`. It syncs: for references."""
+    ordered = rows.sort().values
+    return bool(((ordered.diff() == 0) & (ordered[:, 1:] < keys)).any())

@@ -100,3 +100,22 @@ def _call_locally(
         return joined(output, results)
     each = results if isinstance(results, tuple) else [results] * len(output)
     return tuple(joined(x, axis) for x, axis in zip(output, each, strict=True))
+
+
+def local_heads(x: Tensor) -> Tensor:
+    """This rank's share of a column-parallel projection's result, as a plain tensor."""
+    return cast(Any, x).to_local() if is_dtensor(x) else x
+
+
+def summed(x: Tensor, mesh: Any) -> Tensor:
+    """The sum of x over the ranks of a one-dimensional device mesh."""
+    from torch.distributed.tensor import DTensor, Partial
+
+    return DTensor.from_local(x, mesh, [Partial()]).full_tensor()
+
+
+def with_summed_gradient(x: Tensor, mesh: Any) -> Tensor:
+    """x, which all the ranks of `mesh` hold and use in part, so that their gradients are summed."""
+    from torch.distributed.tensor import DTensor, Partial, Replicate
+
+    return DTensor.from_local(x, mesh, [Replicate()]).to_local(grad_placements=[Partial()])

@@ -51,3 +51,8 @@ def check_fp8(name: str, x: Tensor) -> None:
         raise ValueError(f"{name} must be on a GPU with FP8 (sm_89 or later), got {x.device}")
     if x.is_cuda and x.dtype == torch.float8_e4m3fn and x.shape[-1] % 16:
         raise ValueError(f"{name}'s head size must be a multiple of 16 in FP8, got {x.shape[-1]}")
+
+
+def check_scale_fmt(scale_fmt: object) -> None:
+    if scale_fmt not in (None, "ue8m0"):
+        raise ValueError(f"scale_fmt must be None or 'ue8m0', got {scale_fmt!r}")

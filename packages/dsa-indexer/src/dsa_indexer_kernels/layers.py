@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ._shared import checks
 from ._shared.dispatch import precise_dtype
-from ._shared.layers import rotate, split_rope
+from ._shared.layers import is_plain_linear, rotate, split_rope
 from .ops import indexer_topk
 
 
@@ -24,6 +24,7 @@ class IndexerConfig:
     index_topk: int = 2048
     qk_rope_head_dim: int = 64
     model_type: str = "deepseek_v32"
+    indexer_rope_interleave: bool | None = None
 
 
 class LightningIndexer(nn.Module):
@@ -34,18 +35,23 @@ class LightningIndexer(nn.Module):
 
     Args:
         config: A transformers config, an `IndexerConfig`, or anything else with its fields.
-        interleaved: Whether RoPE pairs neighbouring channels rather than halves. By default it
-            does for `glm_moe_dsa` and does not for `deepseek_v32`; other models must say.
+        interleaved: Whether RoPE pairs neighbouring channels rather than halves. Defaults to the
+            config's `indexer_rope_interleave`. Without that, it does for `glm_moe_dsa` and does
+            not for `deepseek_v32`; other models must say.
     """
 
     def __init__(self, config: Any, interleaved: bool | None = None) -> None:
         super().__init__()
+        if interleaved is None:
+            interleaved = getattr(config, "indexer_rope_interleave", None)
         if interleaved is None:
             model_type = getattr(config, "model_type", None)
             if model_type not in ("deepseek_v32", "glm_moe_dsa"):
                 raise ValueError(f"interleaved must be given for model_type {model_type!r}")
             interleaved = model_type == "glm_moe_dsa"
         self.interleaved = interleaved
+        self.hidden_size: int = config.hidden_size
+        self.q_lora_rank: int = config.q_lora_rank
         self.n_heads: int = config.index_n_heads
         self.head_dim: int = config.index_head_dim
         self.index_topk: int = config.index_topk
@@ -71,9 +77,9 @@ class LightningIndexer(nn.Module):
             position_embeddings: `(cos, sin)`, each `[T,qk_rope_head_dim]`, as the model's rotary
                 embedding gives them.
         """
-        checks.check_shape("hidden_states", hidden_states, "T E", E=self.wk.in_features)
+        checks.check_shape("hidden_states", hidden_states, "T E", E=self.hidden_size)
         tokens, rotary = hidden_states.shape[0], self.qk_rope_head_dim
-        checks.check_shape("q_latent", q_latent, "T rank", T=tokens, rank=self.wq_b.in_features)
+        checks.check_shape("q_latent", q_latent, "T rank", T=tokens, rank=self.q_lora_rank)
         cos, sin = (
             part.detach()[:, None] for part in split_rope(position_embeddings, tokens, rotary)
         )
@@ -83,12 +89,22 @@ class LightningIndexer(nn.Module):
             turned = rotate(heads[..., :rotary], cos, sin, interleaved=self.interleaved)
             return torch.cat([turned, heads[..., rotary:]], dim=-1)
 
-        q = turn(self.wq_b(q_latent.detach()).unflatten(1, (self.n_heads, self.head_dim)))
+        q = self.wq_b(q_latent.detach())
+        checks.check_shape("wq_b's result", q, "T HD", HD=self.n_heads * self.head_dim)
+        q = turn(q.unflatten(1, (self.n_heads, self.head_dim)))
         k = turn(self.k_norm(self.wk(x))[:, None])[:, 0]
+        return q, self._head_weights(x) * self.n_heads**-0.5, k.to(q.dtype)
+
+    def _head_weights(self, x: Tensor) -> Tensor:
+        """`weights_proj(x)` in at least fp32, or in as much as that module can be called with."""
         precise = precise_dtype(x.dtype)
         with torch.autocast(x.device.type, enabled=False):
-            weights = F.linear(x.to(precise), self.weights_proj.weight.to(precise))
-        return q, weights * self.n_heads**-0.5, k.to(q.dtype)
+            if is_plain_linear(self.weights_proj):
+                return F.linear(x.to(precise), self.weights_proj.weight.to(precise))
+            # transformers keeps this module in fp32 when the rest of the model is not.
+            dtype = next((w.dtype for w in self.weights_proj.parameters()), x.dtype)
+            x = x.to(dtype) if dtype in checks.FLOAT_DTYPES else x
+            return self.weights_proj(x).to(precise)
 
     def forward(
         self,
@@ -98,7 +114,8 @@ class LightningIndexer(nn.Module):
         offsets: Tensor | None = None,
         *,
         fp8: bool = False,
+        scale_fmt: str | None = None,
     ) -> tuple[Tensor, Tensor]:
         """`project`, then `indexer_topk`. To train, call the two yourself."""
         projected = self.project(hidden_states, q_latent, position_embeddings)
-        return indexer_topk(*projected, self.index_topk, offsets, fp8=fp8)
+        return indexer_topk(*projected, self.index_topk, offsets, fp8=fp8, scale_fmt=scale_fmt)

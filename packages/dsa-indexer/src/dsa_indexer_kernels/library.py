@@ -56,10 +56,10 @@ def _backward(
         return impl.backward(grad_scores, row_factor, q, weights, k, indices, key_ranges, scale)
 
 
-def _quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+def _quantize(x: Tensor, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
     """See `reference.quantize`."""
     with implementation(__package__, x, x.is_cuda and x.numel() > 0) as impl:
-        return impl.quantize(x)
+        return impl.quantize(x, ue8m0)
 
 
 topk, kl_loss, backward, quantize = define(_NAMESPACE, _topk, _kl_loss, _backward, _quantize)
@@ -85,7 +85,7 @@ def _backward_shapes(
 
 
 @quantize.register_fake
-def _quantize_shapes(x: Tensor) -> tuple[Tensor, ...]:
+def _quantize_shapes(x: Tensor, ue8m0: bool = False) -> tuple[Tensor, ...]:
     rounded = x.new_empty(*x.shape[:-1], rotated_size(int(x.shape[-1])), dtype=torch.float8_e4m3fn)
     return rounded, x.new_empty(x.shape[:-1], dtype=torch.float32)
 

@@ -15,23 +15,30 @@ MAX_TOPK = 8192  # the chosen keys wait in shared memory
 @torch.no_grad()
 @replayed
 @over_heads((-2, -1), x=-2)
-def quantize_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_fp8(x: Tensor, *, scale_fmt: str | None = None) -> tuple[Tensor, Tensor]:
     """Rotate each row of `x` `[...,D]` by a Hadamard matrix, and round it to e4m3.
 
     The rotation keeps dot products, and spreads a large channel over all of them.
+
+    Args:
+        x: On CUDA, bf16 or fp16, with D a multiple of 8 up to 256.
+        scale_fmt: With None, a row's scale takes its largest magnitude to 448, e4m3's largest.
+            `"ue8m0"` is the released models' recipe: the rotated row is rounded to bf16, its
+            largest magnitude counts as at least 1e-4, and the scale is rounded up to a power of 2.
 
     Returns:
         The rounded rows, zero-padded before the rotation to a power of two of at least 16
         channels, and the fp32 scale `[...]` that each is to be multiplied by. No gradient.
 
     Raises:
-        TypeError, ValueError: For a wrong dtype or head size, or a GPU without FP8.
+        TypeError, ValueError: For a wrong dtype, head size or format, or a GPU without FP8.
     """
     if not isinstance(x, Tensor) or x.ndim == 0:
         raise TypeError(f"x must be a tensor [..., D], got {x!r}")
     checks.check_head_size("x", x)
     inputs.check_fp8("x", x)
-    return library.call_quantize(*checks.to_working_dtype(x=x))
+    inputs.check_scale_fmt(scale_fmt)
+    return library.call_quantize(*checks.to_working_dtype(x=x), scale_fmt == "ue8m0")
 
 
 @torch.no_grad()
@@ -49,6 +56,7 @@ def indexer_topk(
     fp8: bool = False,
     q_scale: Tensor | None = None,
     k_scale: Tensor | None = None,
+    scale_fmt: str | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Choose each query's `topk` best keys, exactly on the fp32 scores.
 
@@ -67,9 +75,10 @@ def indexer_topk(
         sm_scale: Defaults to D^-½.
         key_ranges: `[T,2]`, instead of offsets. Query t sees rows `start <= s < end`, clamped to
             `[0,S]`. Only with this may S differ from T.
-        fp8: Pass q and k through `quantize_fp8` first, as the released models do.
+        fp8: Pass q and k through `quantize_fp8` first.
         q_scale, k_scale: `[T,H]` and `[S]`, not negative, for a q and k that are already e4m3,
             such as a cache of `quantize_fp8`'s results.
+        scale_fmt: With `fp8`, as for `quantize_fp8`. The released models use `"ue8m0"`.
 
     Returns:
         `indices` `[T,topk]`, int32, counted from the start of the query's sequence or range,
@@ -84,13 +93,16 @@ def indexer_topk(
     topk = checks.check_integer("topk", topk, least=0)
     if q.is_cuda and topk > MAX_TOPK:
         raise ValueError(f"topk must be at most {MAX_TOPK} on CUDA, got {topk}")
+    inputs.check_scale_fmt(scale_fmt)
 
     if q_scale is None and k_scale is None:
+        if scale_fmt is not None and not fp8:
+            raise ValueError(f"scale_fmt={scale_fmt!r} needs fp8=True, got False")
         if torch.float8_e4m3fn in (q.dtype, k.dtype):
             raise TypeError("q and k in float8_e4m3fn need q_scale and k_scale, got None")
         q, k, ranges, scale = inputs.prepare(q, weights, k, offsets, key_ranges, sm_scale)
         if fp8:
-            (q, q_scale), (k, k_scale) = quantize_fp8(q), quantize_fp8(k)
+            (q, q_scale), (k, k_scale) = (quantize_fp8(x, scale_fmt=scale_fmt) for x in (q, k))
     else:
         for name, x, x_scale, layout in (("q", q, q_scale, "T H"), ("k", k, k_scale, "S")):
             checks.check_dtype(f"{name}, with scales,", x, (torch.float8_e4m3fn,))
@@ -129,6 +141,7 @@ def indexer_kl_loss(
     Args:
         q, weights, k, offsets, sm_scale, key_ranges: As for `indexer_topk`, with its errors.
         indices: `[T,K]`. One that is negative or after its query is ignored, wherever it stands.
+            Valid ones should be distinct: one that is repeated counts twice, and warns on the CPU.
         target: `[T,K]`, not negative. It has no gradient, is ignored in ignored slots, and is not
             renormalised, so a score's gradient is p·Σtarget - target.
         reduction: "sum", "mean" (over all T tokens, padding included) or "none".

@@ -12,9 +12,11 @@ import torch.nn.functional as F
 from einops import einsum
 from torch import Tensor
 
+from ._shared.checks import warn
 from ._shared.dispatch import precise_dtype
-from ._shared.offsets import key_rows, without_spare_slots
+from ._shared.offsets import has_repeats, key_rows, without_spare_slots
 from ._shared.sizes import power_of_two
+from ._shared.ties import first_equal
 
 _CHUNK_ELEMENTS = 2**24  # the most that a chunk's intermediates should hold
 E4M3_MAX = 448.0
@@ -64,9 +66,10 @@ def topk(
     indices = key_ranges.new_full((len(q), count), -1)
     probs = q.new_zeros(indices.shape, dtype=precise)
     k, positions = k.to(precise), torch.arange(len(k), device=q.device)
+    twins = first_equal(k)
     for chunk in _chunks(len(q), q.shape[1] * len(k)):
         scores = dense_scores(q[chunk].to(precise), weights[chunk].to(precise), k, scale)
-        scores = scores if k_scale is None else scores * k_scale
+        scores = scores[:, twins] if k_scale is None else scores[:, twins] * k_scale
         rows = key_rows(positions[None], key_ranges[chunk], len(k))
         scores = F.pad(scores, (0, 1), value=-math.inf).gather(1, rows)
         scores, order = (x[:, :count] for x in scores.sort(descending=True, stable=True))
@@ -83,6 +86,8 @@ def _gathered(
     padded = F.pad(k.to(precise_dtype(q.dtype)), (0, 0, 0, 1))  # ignored slots read zeros
     for chunk in _chunks(len(q), indices.shape[1] * sum(q.shape[1:])):
         rows = without_spare_slots(key_rows(indices[chunk], key_ranges[chunk], len(k)), len(k))
+        if has_repeats(rows, len(k)):
+            warn("indices name a key twice in one row, so it counts twice")
         keys = padded[rows]
         yield chunk, rows, keys, q[chunk].to(keys.dtype) @ keys.mT
 
@@ -137,11 +142,16 @@ def rotated_size(dim: int) -> int:
     return power_of_two(dim, 16)
 
 
-def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
     """Rotate each row by the orthogonal Hadamard matrix. Return it in e4m3, and its scale."""
     hadamard = pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]], dtype=torch.float32, device=x.device)
     while len(hadamard) < rotated_size(x.shape[-1]):
         hadamard = torch.kron(pair, hadamard)
     rotated = x.float() @ hadamard[: x.shape[-1]] * len(hadamard) ** -0.5
-    scale = rotated.abs().amax(-1).clamp_min(1e-30) / E4M3_MAX
+    if ue8m0:
+        rotated = rotated.bfloat16().float()
+        mantissa, exponent = torch.frexp(rotated.abs().amax(-1).clamp_min(1e-4) / E4M3_MAX)
+        scale = torch.ldexp((2 * mantissa).ceil() / 2, exponent)  # up to a power of two
+    else:
+        scale = rotated.abs().amax(-1).clamp_min(1e-30) / E4M3_MAX
     return (rotated / scale[..., None]).to(torch.float8_e4m3fn), scale

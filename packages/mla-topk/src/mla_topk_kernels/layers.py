@@ -10,7 +10,10 @@ from torch import Tensor, nn
 
 from ._shared import checks
 from ._shared.layers import RMSNorm, rotate, split_rope
-from .ops import every_key, sparse_mla
+from ._shared.sharding import is_dtensor, local_heads, summed, with_summed_gradient
+from .absorbing import affine_map
+from .ops import attention_target, every_key, sparse_mla
+from .reference import normalized
 
 
 @dataclass
@@ -27,13 +30,18 @@ class MLAConfig:
     attention_bias: bool = False
     attention_dropout: float = 0.0
     rope_parameters: dict[str, Any] | None = None
+    rope_interleave: bool = True
+    latent_norm_eps: float = 1e-6
 
 
 def _softmax_scale(config: Any) -> float:
     """That of the unabsorbed heads, sharpened as YaRN does for a stretched context."""
     scale = float((config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5)
-    rope = config.rope_parameters or {}
-    if rope.get("rope_type", "default") != "default" and rope.get("mscale_all_dim"):
+    # A released config.json has the older names, `rope_scaling` and `type`.
+    rope = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    if rope.get("rope_type", rope.get("type", "default")) != "default" and rope.get(
+        "mscale_all_dim"
+    ):
         scale *= (1 + 0.1 * rope["mscale_all_dim"] * math.log(max(rope["factor"], 1))) ** 2
     return scale
 
@@ -46,12 +54,18 @@ class SparseMLA(nn.Module):
 
     Args:
         config: A transformers config, an `MLAConfig`, or anything else with its fields.
+        latent_norm_eps: The epsilon of the two latent norms. Defaults to the config's field of
+            that name, or else to 1e-6, which transformers uses whatever `rms_norm_eps` says.
 
     Attributes:
         sm_scale: The softmax scale, which `attention_target` needs too.
+        head_mesh: Under tensor parallelism, the one-dimensional device mesh that shares out the
+            heads. Set it only if `kv_b_proj` does not hold DTensors.
+        sums_rotary_gradient: Whether the layer then sums the rotary key's gradient over the ranks.
+            Turn it off if `kv_a_proj_with_mqa` does that itself, as in transformers.
     """
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, *, latent_norm_eps: float | None = None) -> None:
         super().__init__()
         if config.attention_dropout:
             raise ValueError(f"attention_dropout must be 0, got {config.attention_dropout}")
@@ -62,22 +76,49 @@ class SparseMLA(nn.Module):
         self.kv_lora_rank: int = config.kv_lora_rank
         self.qk_nope_head_dim: int = config.qk_nope_head_dim
         self.qk_rope_head_dim: int = config.qk_rope_head_dim
+        self.v_head_dim: int = config.v_head_dim
+        self.rope_interleave: bool = getattr(config, "rope_interleave", True)
         self.sm_scale = _softmax_scale(config)
+        self.head_mesh: Any = None
+        self.sums_rotary_gradient = True
+        if latent_norm_eps is None:
+            latent_norm_eps = getattr(config, "latent_norm_eps", 1e-6)
 
         hidden, heads, bias = self.hidden_size, self.num_heads, config.attention_bias
         latent, plain, rotary = self.kv_lora_rank, self.qk_nope_head_dim, self.qk_rope_head_dim
         self.q_a_proj = nn.Linear(hidden, config.q_lora_rank, bias=bias)
-        self.q_a_layernorm = RMSNorm(config.q_lora_rank, eps=1e-6)
+        self.q_a_layernorm = RMSNorm(config.q_lora_rank, eps=latent_norm_eps)
         self.q_b_proj = nn.Linear(config.q_lora_rank, heads * (plain + rotary), bias=False)
         self.kv_a_proj_with_mqa = nn.Linear(hidden, latent + rotary, bias=bias)
-        self.kv_a_layernorm = RMSNorm(latent, eps=1e-6)
+        self.kv_a_layernorm = RMSNorm(latent, eps=latent_norm_eps)
         self.kv_b_proj = nn.Linear(latent, heads * (plain + config.v_head_dim), bias=False)
         self.o_proj = nn.Linear(heads * config.v_head_dim, hidden, bias=bias)
 
-    def _up_projections(self) -> tuple[Tensor, ...]:
-        """The maps from the latent to each head's key and value, `[H,size,kv_lora_rank]`."""
-        weight = self.kv_b_proj.weight.unflatten(0, (self.num_heads, -1))
-        return weight.tensor_split([self.qk_nope_head_dim], dim=1)
+    def _up_projections(self, latents: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The maps to each head's key and value, `[H,size,kv_lora_rank]`, and the value's bias.
+
+        The key's bias adds the same to all of a query's scores, so the softmax does not see it.
+        """
+        weight, bias = affine_map("kv_b_proj", self.kv_b_proj, latents)
+        plain = self.qk_nope_head_dim
+        by_head = -1, plain + self.v_head_dim
+        weight = weight.unflatten(0, by_head)
+        value_bias = None if bias is None else bias.unflatten(0, by_head)[:, plain:]
+        return weight[:, :plain], weight[:, plain:], value_bias
+
+    def _mesh_for(self, q: Tensor) -> Any:
+        """The ranks among which the heads are shared out, or None if q `[T,H,D]` has them all."""
+        if q.shape[1] == self.num_heads:
+            return None
+        weights: list[Any] = [x for x in self.kv_b_proj.parameters() if is_dtensor(x)]
+        meshes = [x.device_mesh for x in weights] if self.head_mesh is None else [self.head_mesh]
+        for mesh in meshes:
+            if mesh.ndim == 1 and mesh.size() * q.shape[1] == self.num_heads:
+                return mesh
+        raise ValueError(
+            f"q_b_proj gave {q.shape[1]} of {self.num_heads} heads: set head_mesh to the "
+            "one-dimensional device mesh whose ranks each have as many"
+        )
 
     def project(
         self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor]
@@ -98,16 +139,21 @@ class SparseMLA(nn.Module):
         cos, sin = split_rope(position_embeddings, x.shape[0], rotary)
 
         q_latent = self.q_a_layernorm(self.q_a_proj(x))
-        heads = self.q_b_proj(q_latent).unflatten(1, (self.num_heads, -1))
-        q_plain, q_rotary = heads.split([self.qk_nope_head_dim, rotary], dim=-1)
-        absorbed = einsum(q_plain, self._up_projections()[0], "t h d, h d c -> t h c")
-        q_rotary = rotate(q_rotary, cos[:, None], sin[:, None], interleaved=True)
-        q = torch.cat([absorbed, q_rotary], dim=-1)
+        sizes = [self.qk_nope_head_dim, rotary]
+        heads = local_heads(self.q_b_proj(q_latent)).unflatten(1, (-1, sum(sizes)))
+        q_plain, q_rotary = heads.split(sizes, dim=-1)
+        q_rotary = rotate(q_rotary, cos[:, None], sin[:, None], interleaved=self.rope_interleave)
 
         latent, k_rotary = self.kv_a_proj_with_mqa(x).split([self.kv_lora_rank, rotary], dim=-1)
-        k_rotary = rotate(k_rotary, cos, sin, interleaved=True)
-        kv = torch.cat([self.kv_a_layernorm(latent), k_rotary], dim=-1)
-        return q, kv, q_latent
+        latent = self.kv_a_layernorm(latent)
+        k_rotary = rotate(k_rotary, cos, sin, interleaved=self.rope_interleave)
+        if (mesh := self._mesh_for(heads)) is not None:
+            latent = with_summed_gradient(latent, mesh)
+            if self.sums_rotary_gradient:
+                k_rotary = with_summed_gradient(k_rotary, mesh)
+
+        absorbed = einsum(q_plain, self._up_projections(latent)[0], "t h d, h d c -> t h c")
+        return torch.cat([absorbed, q_rotary], -1), torch.cat([latent, k_rotary], -1), q_latent
 
     def attend(
         self,
@@ -135,10 +181,27 @@ class SparseMLA(nn.Module):
         )
         return self.merge_heads(out), lse
 
+    def target(
+        self,
+        q: Tensor,
+        kv: Tensor,
+        indices: Tensor,
+        lse: Tensor,
+        offsets: Tensor | None = None,
+        *,
+        key_ranges: Tensor | None = None,
+    ) -> Tensor:
+        """`attention_target` at this layer's scale, over the heads of all ranks."""
+        mesh = self._mesh_for(q)
+        options: dict[str, Any] = {"sm_scale": self.sm_scale, "key_ranges": key_ranges}
+        mass = attention_target(q, kv, indices, lse, offsets, normalize=mesh is None, **options)
+        return mass if mesh is None else normalized(summed(mass, mesh))
+
     def merge_heads(self, out: Tensor) -> Tensor:
         """Turn the attention's result `[T,H,kv_lora_rank]` into the output `[T,hidden_size]`."""
-        values = einsum(out, self._up_projections()[1], "t h c, h d c -> t h d")
-        return self.o_proj(values.flatten(1))
+        _, to_values, bias = self._up_projections(out[:, 0])
+        values = einsum(out, to_values, "t h c, h d c -> t h d")
+        return self.o_proj((values if bias is None else values + bias).flatten(1))
 
     def forward(
         self,

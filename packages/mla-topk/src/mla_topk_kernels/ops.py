@@ -127,7 +127,8 @@ def sparse_mla(
 
     Raises:
         TypeError, ValueError: For a wrong shape, dtype or device, or both offsets and key ranges.
-            Offsets that fall or overshoot raise on the CPU and trip an assertion on CUDA.
+            Offsets that fall or overshoot raise on the CPU and trip an assertion on CUDA. An
+            index that is repeated raises on the CPU, and counts twice on CUDA.
         RuntimeError: From the backward on CUDA, if deterministic algorithms are required.
     """
     return attend_with_statistics(

@@ -14,7 +14,7 @@ from einops import einsum
 from torch import Tensor
 
 from ._shared.dispatch import precise_dtype
-from ._shared.offsets import key_rows, without_spare_slots
+from ._shared.offsets import has_repeats, key_rows, without_spare_slots
 
 _CHUNK_ELEMENTS = 2**24  # the most that a chunk's gathered rows and scores should hold
 
@@ -69,6 +69,8 @@ def _gathered(
     size = max(1, _CHUNK_ELEMENTS // (indices.shape[1] * (dim + heads)))
     for chunk in (slice(first, first + size) for first in range(0, tokens, size)):
         rows = without_spare_slots(key_rows(indices[chunk], key_ranges[chunk], len(kv)), len(kv))
+        if has_repeats(rows, len(kv)):
+            raise ValueError("indices must not name a key twice in one row, got one that does")
         keys = latents[rows]
         scores = scale * (q[chunk].to(keys.dtype) @ keys.mT)
         yield chunk, rows, keys, scores.masked_fill((rows == len(kv))[:, None], -math.inf)

@@ -28,6 +28,7 @@ def quantize_kernel(
     ROTATED: tl.constexpr,
     BLOCK_D: tl.constexpr,
     ROWS: tl.constexpr,
+    UE8M0: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     channels, real = tl.arange(0, BLOCK_D), rows[:, None] < count
@@ -36,13 +37,20 @@ def quantize_kernel(
     for level in tl.static_range(3):
         parity ^= parity >> (4 >> level)
     rotated = tl.dot(x, (1.0 - 2.0 * (parity & 1)).to(x.dtype)) * (ROTATED**-0.5)
-    scale = tl.maximum(tl.max(tl.abs(rotated), 1), 1e-30) / 448.0
+    if UE8M0:
+        rotated = rotated.to(tl.bfloat16).to(tl.float32)
+        scale = tl.div_rn(tl.maximum(tl.max(tl.abs(rotated), 1), 1e-4), 448.0)
+        # Up to a power of two: any bit of the mantissa carries into the exponent.
+        bits = (scale.to(tl.int32, bitcast=True) + 0x007FFFFF) & 0x7F800000
+        scale = bits.to(tl.float32, bitcast=True)
+    else:
+        scale = tl.maximum(tl.max(tl.abs(rotated), 1), 1e-30) / 448.0
     rounded = (rotated / scale[:, None]).to(rounded_ptr.dtype.element_ty)
     tl.store(rounded_ptr + rows[:, None] * ROTATED + channels, rounded, real & (channels < ROTATED))
     tl.store(scale_ptr + rows, scale, rows < count)
 
 
-def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
     """Launch the rounding. See `reference.quantize`."""
     dim, rotated = x.shape[-1], power_of_two(x.shape[-1], 16)
     rounded = x.new_empty(*x.shape[:-1], rotated, dtype=torch.float8_e4m3fn)
@@ -57,5 +65,6 @@ def quantize(x: Tensor) -> tuple[Tensor, Tensor]:
         ROTATED=rotated,
         BLOCK_D=tile_channels(dim, 2),
         ROWS=_ROWS,
+        UE8M0=ue8m0,
     )
     return rounded, scale
