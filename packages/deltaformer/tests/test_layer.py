@@ -125,3 +125,33 @@ def test_bad_arguments():
         layer(x, past_key_values=())
     with pytest.raises(ValueError, match="cu_seqlens cannot be used with a cache"):
         layer(x, past_key_values=DeltaFormerCache(), cu_seqlens=torch.tensor([0, 4]))
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_keywords_of_transformers():
+    layer, x, cache = make_layer(), torch.randn(1, 40, 128), DeltaFormerCache()
+    steps = [layer(part, cache=cache)[0] for part in x.split([39, 1], 1)]
+    torch.testing.assert_close(torch.cat(steps, 1), layer(x)[0])
+
+    offsets, ids = torch.tensor([0, 15, 40]), torch.cat([torch.arange(15), torch.arange(25)])[None]
+    packed = layer(x, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets, position_ids=ids)[0]
+    torch.testing.assert_close(packed, torch.cat([layer(y)[0] for y in x.split([15, 25], 1)], 1))
+
+    rows = x.view(2, 20, 128)
+    harmless = {"is_causal": True, "num_items_in_batch": 7, "cu_seq_lens_q": torch.arange(3) * 20}
+    assert torch.equal(layer(rows, position_ids=ids[:, 15:35] + 3, **harmless)[0], layer(rows)[0])
+
+
+def test_keywords_that_would_change_the_result_are_named():
+    layer, x = make_layer(), torch.randn(1, 4, 128)
+    for name, value in (("is_causal", False), ("position_ids", torch.tensor([[0, 1, 0, 1]]))):
+        with pytest.raises(ValueError, match=name):
+            layer(x, **{name: value})
+    with pytest.raises(ValueError, match="one sequence"):
+        layer(x.view(2, 2, 128), cu_seq_lens_q=torch.tensor([0, 1, 4]))
+    with pytest.raises(TypeError, match="cache must be a DeltaFormerCache"):
+        layer(x, cache=())
+    with pytest.warns(UserWarning, match="ignores sliding_window"):
+        layer(x, sliding_window=2)
+    with pytest.warns(UserWarning, match="attention_mask requires a gradient, but gets none"):
+        layer(x, torch.ones(1, 4, requires_grad=True))

@@ -120,3 +120,10 @@ def test_an_ensemble_under_fp16_autocast_and_reduce_overhead(device):
             results.append([y.float().clone() for y in (out, *grads)])
         for eager, traced in zip(*results, strict=True):
             assert (eager - traced).norm() < 0.02 * eager.norm()
+
+
+def test_batch_first():
+    (layer, _), (other, _) = make_layer(), make_layer(batch_first=True)
+    other.load_state_dict(layer.state_dict())
+    x = torch.randn(2, TOKENS, 96)
+    torch.testing.assert_close(other(x), layer(x.transpose(0, 1)).transpose(0, 1))

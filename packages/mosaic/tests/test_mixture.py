@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from mosaic_kernels import attn_topk, mosaic_attn_func, reference
+from mosaic_kernels import attn_topk, block_means, mosaic_attn_func, reference
 from mosaic_kernels._shared.testing import assert_op_accurate, nan_filled_buffers
 from mosaic_kernels.testing import assert_mixture_matches_definition, make_inputs
 
@@ -86,3 +86,14 @@ def test_ragged_windows_alone(device, dtype, weights):
         dict(zip("qkv", inputs, strict=False)),
         grad_out,
     )
+
+
+def test_equal_blocks_tie(device):
+    q, k = (torch.randn(1, blocks, 2, 64, device=device) for blocks in (301, 1))
+    assert (attn_topk(q, k.expand_as(q), 4).cpu() == torch.arange(4)).all()
+
+
+def test_the_mean_of_a_part_filled_block(device, dtype):
+    x = torch.randn(2, 70, 3, 8, dtype=dtype, device=device)
+    expected = torch.stack([part.float().mean(1) for part in x.split(32, 1)], 1)
+    torch.testing.assert_close(block_means(x, 32), expected)

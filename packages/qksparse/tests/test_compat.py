@@ -61,3 +61,37 @@ def test_dynamic_sparse_attention():
     assert torch.equal(result, qk_sparse_attn(*inputs, *ids, scale=0.5))
     with pytest.raises(ValueError, match="'hash' or 'qk', got 'lsh'"):
         compat.dynamic_sparse_attention(*inputs, *ids, sparsity_mode="lsh")
+
+
+def where_visible(q, k, v, visible):
+    """Attention on `[B,H,T,D]` at the default scale."""
+    scores = (q @ k.mT * q.shape[-1] ** -0.5).masked_fill(~visible, -torch.inf)
+    return scores.softmax(-1).nan_to_num() @ v
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(30, 30), (20, 30), (30, 20)])
+@pytest.mark.parametrize("per_head", [False, True])
+def test_the_hash_files_calls_at_any_lengths(queries, keys, per_head):
+    q, k, v = (torch.randn(2, 3, tokens, 8) for tokens in (queries, keys, keys))
+    torch.manual_seed(1)
+    rotations = F.normalize(torch.randn(3 if per_head else 1, 8, 2), dim=1)
+    q_hash, k_hash = (torch.cat([x @ rotations, -x @ rotations], -1).argmax(-1) for x in (q, k))
+    same, i, j = q_hash[..., None] == k_hash[:, :, None], torch.arange(queries), torch.arange(keys)
+    expected = where_visible(q, k, v, same & (i[:, None] > j))
+    for call in (
+        lambda: compat.hash_attention_fn(q, k, v, 4, per_head),
+        lambda: compat.attention_fn(q, k, v, 4, per_head, None),
+        lambda: compat.attention_fn(q, k, v, nb_hash=4, hashes_per_head=per_head),
+    ):
+        torch.manual_seed(1)
+        torch.testing.assert_close(call(), expected)
+
+    (q_sorted, q_idx), (k_sorted, k_idx) = (x.sort(stable=True) for x in (q_hash, k_hash))
+    by_bucket = [x.take_along_dim(i[..., None], 2) for x, i in ((q, q_idx), (k, k_idx), (v, k_idx))]
+    out = compat.attention(*by_bucket, q_idx, k_idx, q_sorted, k_sorted, 8**-0.5)
+    torch.testing.assert_close(out, expected.take_along_dim(q_idx[..., None], 2))
+
+    for mode, pairs in (("hash", same), ("qk", (q_hash[..., None] * k_hash[:, :, None]) != 0)):
+        inputs = (x.transpose(1, 2) for x in (q, k, v, q_hash, k_hash))
+        out = compat.dynamic_sparse_attention(*inputs, sparsity_mode=mode).transpose(1, 2)
+        torch.testing.assert_close(out, where_visible(q, k, v, pairs & (i[:, None] >= j)))

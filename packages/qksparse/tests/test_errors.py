@@ -54,3 +54,15 @@ def test_what_cuda_refuses():
         qk_sparse_attn(q, k, v, *ids)
     with pytest.raises(ValueError, match="multiple of 8"):
         qk_sparse_attn(*(x[..., :4].half() for x in (q, k, v)), *ids)
+
+
+def test_a_mask_that_requires_a_gradient_warns():
+    with pytest.warns(UserWarning, match="k_keep requires a gradient, but gets none"):
+        qk_sparse_attn(Q, K, V, Q_IDS, K_IDS.float().requires_grad_())
+
+
+def test_a_projection_that_is_cut_by_columns():
+    layer = HashAttention(8, 2)
+    layer.c_attn = torch.nn.Linear(8, 8)
+    with pytest.raises(ValueError, match=r"c_attn's result must have shape \[B, T, 2E=16\]"):
+        layer(torch.ones(1, 3, 8))

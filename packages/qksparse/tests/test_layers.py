@@ -53,3 +53,17 @@ def test_compiled_under_autocast_on_packed_sequences(device, kind):
     assert x.grad[:, 50:].any()
     assert not x.grad[:, :50].any()
     assert list(layer.state_dict()) == ["c_attn.weight", "c_proj.weight"]
+
+
+def test_fixed_rotations_repeat_and_are_saved():
+    layer, loaded = (HashAttention(24, 3, 4, fixed_rotations=True).eval() for _ in range(2))
+    loaded.load_state_dict(layer.state_dict())
+    x = torch.randn(2, 40, 24)
+    assert torch.equal(layer(x), loaded(x))
+    assert torch.equal(layer(x), layer(x, rotations=layer.state_dict()["rotations"]))
+
+
+def test_the_keys_rotations_hash_their_groups_of_queries():
+    q, rotations = torch.randn(1, 50, 6, 8), torch.randn(2, 8, 4)
+    expected = [lsh_buckets(q[:, :, [h]], 8, rotations=rotations[[h // 3]]) for h in range(6)]
+    assert torch.equal(lsh_buckets(q, 8, rotations=rotations), torch.cat(expected, 2))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from . import keywords
 from ._shared import checks
 from ._shared.layers import RMSNorm, rope_tables, rotate
 from ._shared.offsets import prepare_token_indices
@@ -94,16 +95,19 @@ class DeltaFormerAttention(nn.Module):
             past_key_values: A cache to continue and update in place. One serves all layers.
             output_attentions: Ignored: no attention matrix is ever formed.
             use_cache: Start a cache if none is given.
-            **kwargs: `cu_seqlens` packs sequences as in `deltaformer_attn`. Others are ignored.
+            **kwargs: `cu_seqlens`, or transformers' `cu_seq_lens_q`, packs sequences as in
+                `deltaformer_attn`. `cache` is another name for `past_key_values`. `position_ids`
+                must rise as the layer's own do. A keyword that asks for another result, such as
+                `is_causal=False`, raises, and one that is not known warns.
         """
-        x, mask, cache = hidden_states, attention_mask, past_key_values
+        x, mask = hidden_states, attention_mask
         checks.check_shape("hidden_states", x, "B T hidden_size", hidden_size=self.hidden_size)
         batch, tokens, _ = x.shape
-        if cache is None:
-            cache = DeltaFormerCache() if use_cache else None
-        elif not isinstance(cache, DeltaFormerCache):
-            raise TypeError(f"past_key_values must be a DeltaFormerCache, got {type(cache)}")
-        offsets = check_packing(x, mask, kwargs.get("cu_seqlens"))
+        keywords.check_others(kwargs)
+        cache = keywords.cache_of({**kwargs, "past_key_values": past_key_values})
+        if cache is None and use_cache:
+            cache = DeltaFormerCache()
+        offsets = check_packing(x, mask, keywords.offsets_of(kwargs, x, mask, cache is not None))
         if offsets is not None and cache is not None:
             raise ValueError("cu_seqlens cannot be used with a cache: pad and give attention_mask")
 
@@ -119,6 +123,8 @@ class DeltaFormerAttention(nn.Module):
             checks.check_same_device(hidden_states=x, attention_mask=mask)
             keep = mask != 0
             positions = keep.cumsum(1) - 1
+        if kwargs.get("position_ids") is not None:
+            keywords.check_positions(kwargs["position_ids"], positions, keep)
         if keep is not None:  # NaN in padding would reach the weights' gradients
             x = torch.where(keep[..., None], x, 0)
 

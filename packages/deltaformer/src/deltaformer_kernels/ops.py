@@ -30,7 +30,7 @@ def _prepare(
     checks.check_shape("beta", beta, "B T H", B=batch, T=tokens, H=heads)
     checks.check_dtype("beta", beta, checks.FLOAT_DTYPES)
     if attention_mask is not None:
-        checks.check_shape("attention_mask", attention_mask, "B T", B=batch, T=tokens)
+        checks.check_mask("attention_mask", attention_mask, "B T", B=batch, T=tokens)
     checks.check_same_device(k=k, beta=beta, attention_mask=attention_mask)
     q, scale = checks.with_positive_scale(q, checks.resolve_scale("scale", scale, dim))
     if attention_mask is None:

@@ -1,7 +1,7 @@
 """Mosaic's block-sparse attention for PyTorch, with Triton kernels tuned for Hopper."""
 
 from .layers import MosaicAttention, MosaicConfig
-from .ops import attn_topk, mosaic_attn_func, mosaic_sparse_attn
+from .ops import attn_topk, block_means, mosaic_attn_func, mosaic_sparse_attn
 
 __version__ = "0.5.0"
 
@@ -9,6 +9,7 @@ __all__ = [
     "MosaicAttention",
     "MosaicConfig",
     "attn_topk",
+    "block_means",
     "mosaic_attn_func",
     "mosaic_sparse_attn",
 ]

@@ -112,6 +112,7 @@ class MosaicAttention(nn.Module):
         block_attn_only: Keep the local branch alone.
         no_compression: Drop the compressed branch.
         head_grouping: As for `attn_topk`.
+        batch_first: Take and give `[B,T,dim]` instead.
     """
 
     def __init__(
@@ -121,6 +122,7 @@ class MosaicAttention(nn.Module):
         no_compression: bool = False,
         *,
         head_grouping: HeadGrouping = "released",
+        batch_first: bool = False,
     ) -> None:
         super().__init__()
         dim, heads = config.dim, config.num_heads
@@ -137,6 +139,7 @@ class MosaicAttention(nn.Module):
         self.sparse_block_count = config.sparse_block_count
         self.block_attn_only, self.no_compression = block_attn_only, no_compression
         self.head_grouping, self.rope = head_grouping, bool(config.rope)
+        self.batch_first = batch_first
 
         self.to_q = nn.Linear(dim, heads * self.head_dim, bias=False)
         self.to_k = nn.Linear(dim, self.num_kv_heads * self.head_dim, bias=False)
@@ -149,11 +152,15 @@ class MosaicAttention(nn.Module):
             self.q_rope = SphericalRoPE(self.head_dim, config.rope_theta)
             self.k_rope = SphericalRoPE(self.head_dim, config.rope_theta)
 
+    def _switch(self, x: Tensor) -> Tensor:
+        """Go from the layer's order of the first two axes to the ops', or back."""
+        return x if self.batch_first else x.transpose(0, 1)
+
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Turn `[T,B,dim]` into q, k and v, each `[B,T,heads,D]`."""
-        checks.check_shape("x", x, "T B dim", dim=self.dim)
+        """Turn the layer's input into q, k and v, each `[B,T,heads,D]`."""
+        checks.check_shape("x", x, "B T dim" if self.batch_first else "T B dim", dim=self.dim)
         q, k, v = (
-            linear(x).unflatten(-1, (-1, self.head_dim)).transpose(0, 1)
+            self._switch(linear(x).unflatten(-1, (-1, self.head_dim)))
             for linear in (self.to_q, self.to_k, self.to_v)
         )
         return (self.q_rope(q), self.k_rope(k), v) if self.rope else (q, k, v)
@@ -171,7 +178,7 @@ class MosaicAttention(nn.Module):
         if not self.block_attn_only:
             logits = self.to_strategy_combine_mlp(x).unflatten(-1, (-1, 3))
             weights = logits.softmax(-1, dtype=precise_dtype(logits.dtype))
-            weights = weights.permute(3, 1, 0, 2)[..., None]
+            weights = self._switch(weights).permute(3, 0, 1, 2)[..., None]
         out = mosaic_attn_func(
             q,
             k,
@@ -184,4 +191,4 @@ class MosaicAttention(nn.Module):
             self.no_compression,
             head_grouping=self.head_grouping,
         )
-        return self.to_o(out.transpose(0, 1).flatten(2))
+        return self.to_o(self._switch(out).flatten(2))

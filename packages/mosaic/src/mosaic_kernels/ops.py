@@ -112,6 +112,17 @@ def mosaic_sparse_attn(
     return (out, lse) if return_lse else out
 
 
+@over_heads(2, x=2)
+def block_means(x: Tensor, block_size: int) -> Tensor:
+    """Pool `[B,T,H,D]` for `attn_topk`: the mean of each block's real tokens, in at least fp32.
+
+    Returns:
+        `[B,ceil(T/block_size),H,D]`.
+    """
+    checks.check_shape("x", x, "B T H D")
+    return reference.pool(x, checks.check_integer("block_size", block_size, least=1))
+
+
 @replayed
 @over_heads(None)
 def attn_topk(
@@ -123,7 +134,7 @@ def attn_topk(
     autocast says. KV head j takes the blocks with the best mean score over its group of heads.
 
     Args:
-        q: `[B,N,H,D]`, the mean of each block. Pool in fp32: rounding changes the choice.
+        q: `[B,N,H,D]`, from `block_means`. Keep it in fp32: rounding changes the choice.
         k: `[B,N,Hkv,D]`, likewise.
         block_count: How many blocks to choose.
         head_grouping: Group j is the heads with `h % Hkv == j` if `"released"`, as Mosaic's
@@ -167,11 +178,6 @@ def _share_out(weights: Tensor, compress: bool, select: bool) -> Tensor:
     zeros = torch.zeros_like(local)
     weights = torch.stack([local, compressed if compress else zeros, selected if select else zeros])
     return weights / (weights.sum(0) + 1e-8)
-
-
-@over_heads(2, x=2)
-def _pool(x: Tensor, block_size: int) -> Tensor:
-    return reference.pool(x.detach(), block_size)
 
 
 @over_heads(2, q=2, k=2, v=2)
@@ -261,7 +267,7 @@ def mosaic_attn_func(
         return _fused(q, k, v, weights, (*sizes, sparse_block_count), compress, gqa)
     block_indices = None
     if select:
-        pooled_q, pooled_k = _pool(q, sparse_block_size), _pool(k, sparse_block_size)
+        pooled_q, pooled_k = (block_means(x.detach(), sparse_block_size) for x in (q, k))
         block_indices = attn_topk(
             pooled_q, pooled_k, sparse_block_count, head_grouping=head_grouping
         )

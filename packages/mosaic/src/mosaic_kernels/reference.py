@@ -14,6 +14,7 @@ from torch import Tensor
 from ._shared import masked_attention
 from ._shared.dispatch import precise_dtype
 from ._shared.sizes import ceil_div
+from ._shared.ties import first_equal
 
 # (q, k, v, block_indices, block_size, scale) to (out, lse). Without indices, each block of queries
 # attends to itself, which makes the blocks windows.
@@ -54,7 +55,7 @@ def block_scores(q: Tensor, k: Tensor, gqa: bool) -> Tensor:
     k = repeat(k, "b m j d -> b m (j r) d", r=ratio)
     group = "(j r)" if gqa else "(r j)"  # released: head h goes to KV head h % Hkv
     q, k = (rearrange(x, f"b n {group} d -> b j n (r d)", r=ratio) for x in (q, k))
-    return (q @ k.mT / ratio).transpose(1, 2)
+    return (q @ k.mT / ratio).take_along_dim(first_equal(k)[:, :, None], -1).transpose(1, 2)
 
 
 def topk(q: Tensor, k: Tensor, block_count: int, gqa: bool) -> Tensor:

@@ -10,6 +10,7 @@ from .ops import (
     lsh_buckets,
     qk_sparse_attn,
     random_keep,
+    random_rotations,
     unit_keys,
 )
 
@@ -27,7 +28,9 @@ class _SharedKeyAttention(nn.Module):
     def project(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Turn `[B,T,E]` into q, k and v, each `[B,T,H,D]`."""
         checks.check_shape("x", x, "B T E", E=self.embed_dim)
-        q, v = self.c_attn(x).unflatten(-1, (2, self.num_heads, -1)).unbind(2)
+        fused = self.c_attn(x)  # cut by columns, it would give one rank q and another v
+        checks.check_shape("c_attn's result", fused, "B T 2E", **{"2E": 2 * self.embed_dim})
+        q, v = fused.unflatten(-1, (2, self.num_heads, -1)).unbind(2)
         return q, unit_keys(q), v
 
 
@@ -74,19 +77,37 @@ class HashAttention(_SharedKeyAttention):
     Args:
         embed_dim, num_heads, bias: As for `QKSparseAttention`.
         n_buckets: An even number.
+        fixed_rotations: Draw one hash, and keep it in the state dict as `rotations`. Otherwise
+            each call draws its own, in evaluation too, as the paper's models do.
     """
 
+    rotations: Tensor | None
+
     def __init__(
-        self, embed_dim: int, num_heads: int, n_buckets: int = 16, *, bias: bool = False
+        self,
+        embed_dim: int,
+        num_heads: int,
+        n_buckets: int = 16,
+        *,
+        bias: bool = False,
+        fixed_rotations: bool = False,
     ) -> None:
         super().__init__(embed_dim, num_heads, bias)
         check_bucket_count(n_buckets)
         self.n_buckets = n_buckets
+        sizes = num_heads, embed_dim // num_heads, n_buckets
+        self.register_buffer("rotations", random_rotations(*sizes) if fixed_rotations else None)
+
+    def reset_parameters(self) -> None:
+        """Draw fixed rotations anew, as a layer made on the meta device needs."""
+        if self.rotations is not None:
+            self.rotations.copy_(random_rotations(*self.rotations.shape[:2], self.n_buckets))
 
     def forward(
         self, x: Tensor, *, rotations: Tensor | None = None, cu_seqlens: Tensor | None = None
     ) -> Tensor:
-        """Each call draws a new hash, unless `rotations` `[H,D,n_buckets/2]` is given."""
+        """`rotations` `[H,D,n_buckets/2]` take the place of the layer's own or of random ones."""
+        rotations = self.rotations if rotations is None else rotations
         q, k, v = self.project(x)
         bucket = lsh_buckets(q, self.n_buckets, rotations=rotations)
         out = hash_sparse_attn(q, k, v, bucket, bucket, allow_self=False, cu_seqlens=cu_seqlens)

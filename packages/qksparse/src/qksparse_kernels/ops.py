@@ -33,8 +33,9 @@ def _attend(
     q, k, v = checks.prepare_qkv(q, k, v)
     batch, tokens, heads, dim = q.shape
     (q_name, q_labels), (k_name, k_labels) = labels.items()
-    checks.check_shape(q_name, q_labels, "B T H", B=batch, T=tokens, H=heads)
-    checks.check_shape(k_name, k_labels, "B T Hkv", B=batch, T=tokens, Hkv=k.shape[2])
+    check = checks.check_mask if are_masks else checks.check_shape
+    check(q_name, q_labels, "B T H", B=batch, T=tokens, H=heads)
+    check(k_name, k_labels, "B T Hkv", B=batch, T=tokens, Hkv=k.shape[2])
     checks.check_same_device(q=q, **labels)
     if are_masks:
         q_labels, k_labels = q_labels.detach(), k_labels.detach()
@@ -69,6 +70,7 @@ def qk_sparse_attn(
         k: `[B,T,Hkv,D]`. Query head h uses KV head `h // (H // Hkv)`.
         v: `[B,T,Hkv,D]`.
         q_keep: `[B,T,H]`, bool, int or float. A nonzero value keeps (it is not additive).
+            It gets no gradient.
         k_keep: `[B,T,Hkv]`, likewise.
         scale: Defaults to D^-½.
         cu_seqlens: `[N+1]` offsets of sequences packed in one row (B=1), on q's device or the
@@ -126,6 +128,19 @@ def check_bucket_count(n_buckets: int) -> None:
         raise ValueError(f"n_buckets must be even, got {n_buckets}")
 
 
+def random_rotations(
+    heads: int,
+    dim: int,
+    n_buckets: int,
+    device: torch.device | None = None,
+    generator: torch.Generator | None = None,
+) -> Tensor:
+    """An fp32 R for `lsh_buckets`: Gaussian, with unit columns."""
+    shape = heads, dim, n_buckets // 2
+    drawn = torch.randn(shape, generator=generator, device=device, dtype=torch.float32)
+    return F.normalize(drawn, dim=1)
+
+
 @replayed
 def lsh_buckets(
     x: Tensor,
@@ -140,7 +155,8 @@ def lsh_buckets(
         x: `[B,T,heads,D]`, in half precision or fp32.
         n_buckets: An even number.
         rotations: R, as `[heads,D,n_buckets/2]`, used as given. By default each call draws a
-            Gaussian one with unit columns, so give it to hash q and k alike.
+            Gaussian one with unit columns, so give it to hash q and k alike. It may have fewer
+            heads than x, as the keys do under GQA: each then serves its group of x's heads.
         generator: Where R is drawn from. It may be on the CPU.
 
     Returns:
@@ -156,13 +172,13 @@ def lsh_buckets(
     *_, heads, dim = x.shape
     if rotations is None:
         device = x.device if generator is None else generator.device
-        drawn = torch.randn(
-            heads, dim, n_buckets // 2, generator=generator, device=device, dtype=torch.float32
-        )
-        rotations = send("generator", F.normalize(drawn, dim=1), x.device)
-    checks.check_shape(
-        "rotations", rotations, "heads D half", heads=heads, D=dim, half=n_buckets // 2
-    )
+        drawn = random_rotations(heads, dim, n_buckets, device, generator)
+        rotations = send("generator", drawn, x.device)
+    checks.check_shape("rotations", rotations, "heads D half", D=dim, half=n_buckets // 2)
+    if (own := rotations.shape[0]) != heads:
+        if own == 0 or heads % own:
+            raise ValueError(f"rotations must have a divisor of x's {heads} heads, got {own}")
+        rotations = rotations.repeat_interleave(heads // own, 0)
     checks.check_dtype("rotations", rotations, checks.FLOAT_DTYPES)
     checks.check_same_device(x=x, rotations=rotations)
     return _lsh(x.detach(), rotations.detach().to(precise_dtype(x.dtype)))
