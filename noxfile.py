@@ -92,8 +92,8 @@ for _project in PROJECTS:
 @nox.session(name="test-integration")
 def test_integration(session: nox.Session) -> None:
     """Test the packaging, and the packages together."""
-    tools = "build", "hatchling", "hypothesis", "nox", "pytest-xdist", "transformers>=5.17,<6"
-    session.install(TORCH, *requirements("demo"), *tools)
+    tools = "build", "hatchling", "hypothesis", "nox", "pytest-xdist"
+    session.install(TORCH, *requirements("demo"), *tools, "peft", "transformers>=5.17,<6")
     pytest(session, ROOT / "tests_integration")
 
 

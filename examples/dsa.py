@@ -17,7 +17,7 @@ from dsa_indexer_kernels import (
     indexer_kl_loss,
     indexer_topk,
 )
-from mla_topk_kernels import MLAConfig, SparseMLA, attention_target, dense_attention_target
+from mla_topk_kernels import MLAConfig, SparseMLA, dense_attention_target
 from mla_topk_kernels._shared.layers import rope_tables
 
 WARM_UP = 0.3  # the share of training that is dense
@@ -60,7 +60,7 @@ class DSA(Mixer):
             )
             return out, loss
         out, lse = self.layer.attend(q, kv, indices, offsets)
-        target = attention_target(q, kv, indices, lse, offsets, sm_scale=scale)
+        target = self.layer.target(q, kv, indices, lse, offsets)
         return out, indexer_kl_loss(*index, indices, target, offsets, probs=probs, reduction="mean")
 
 

@@ -66,6 +66,95 @@ def test_checkpointing_and_a_loss_scale_change_no_gradient(stock, reentrant):
     assert list(expected) == [name for name, _ in patched.named_parameters()]
 
 
+def indexers(grads):
+    return {name: grad for name, grad in grads.items() if "indexer" in name}
+
+
+def gradients_from(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
+
+
+def test_packing_by_cu_seq_lens_q(stock):
+    tokens, offsets = torch.randperm(1000)[:60].view(2, 30), torch.tensor([0, 30, 60])
+    expected = stock.eval()(tokens).logits
+    packed = patch_dsa(stock)(tokens.view(1, 60), cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
+    assert get_err_ratio(packed.logits.view(2, 30, -1), expected) < 1e-4
+
+
+def test_the_loss_is_a_mean_over_tokens_however_many_have_labels(stock):
+    tokens, patched = torch.randperm(1000)[:60].view(2, 30), patch_dsa(stock).train()
+    labels = tokens.masked_fill(torch.arange(30) < 27, -100)
+    expected = patched(tokens, labels=tokens).indexer_loss
+    for items, share in ((None, 1), (6, 1), (24, 0.25)):
+        output = patched(tokens, labels=labels, num_items_in_batch=items)
+        torch.testing.assert_close(output.indexer_loss, share * expected)
+
+
+@pytest.mark.parametrize("reentrant", [None, True])
+def test_every_way_to_a_loss_trains_the_indexers(stock, reentrant):
+    tokens, patched = torch.randperm(1000)[:60].view(2, 30), patch_dsa(stock, 0.5)
+    expected = indexers(gradients(patched, tokens)[1])
+    if reentrant:
+        patched.gradient_checkpointing_enable({"use_reentrant": True})
+    ways = [
+        (lambda: patched.forward(tokens, labels=tokens).loss, 1),
+        (lambda: patched(tokens, None, None, None, None, tokens, return_dict=False)[0], 1),
+        (lambda: patched(tokens).logits.square().mean(), 1),
+        (lambda: (out := patched(tokens)).logits.square().mean() + 3 * out.indexer_loss, 3),
+        (lambda: patched(tokens).indexer_loss, 1),
+        (lambda: patched.model(tokens).last_hidden_state.sum(), 1),
+    ]
+    for loss, factor in ways:
+        grads = indexers(gradients_from(patched, loss()))
+        torch.testing.assert_close({name: x / factor for name, x in grads.items()}, expected)
+
+
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_trainer_trains_the_indexers(stock, smoothing, tmp_path):
+    pytest.importorskip("accelerate")
+    before = indexers(copy.deepcopy(stock.state_dict()))
+    options = {"max_steps": 1, "gradient_accumulation_steps": 2, "save_strategy": "no"}
+    arguments = transformers.TrainingArguments(
+        tmp_path, use_cpu=True, label_smoothing_factor=smoothing, **options
+    )
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(1000, (16, 20))]
+    trainer = transformers.Trainer(patch_dsa(stock), arguments, train_dataset=data)
+    trainer.train()
+    assert not any(torch.equal(x, stock.get_parameter(name)) for name, x in before.items())
+    assert trainer.evaluate(data)["eval_loss"] > 0
+
+
+@pytest.mark.parametrize("patched_first", [False, True])
+def test_lora_on_every_linear_layer(stock, patched_first):
+    peft = pytest.importorskip("peft")
+
+    def with_lora(model):
+        torch.manual_seed(1)
+        options = {"target_modules": "all-linear", "init_lora_weights": False}
+        return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
+
+    tokens, own = torch.randperm(1000)[:60].view(2, 30), copy.deepcopy(stock)
+    patched = with_lora(patch_dsa(own)) if patched_first else patch_dsa(with_lora(own))
+    theirs = with_lora(stock)
+    patched.load_state_dict(theirs.state_dict())
+    (out, grads), (expected, their_grads) = gradients(patched, tokens), gradients(theirs, tokens)
+    assert get_err_ratio(out.logits, expected.logits) < 1e-4
+    assert max(get_err_ratio(grads[name], grad) for name, grad in their_grads.items()) < 1e-3
+    assert any("weights_proj.lora" in name for name in grads)
+    assert all(grad.any() for grad in grads.values())
+
+
+def test_a_decoding_loop_is_refused(stock):
+    tokens, patched = torch.ones(1, 5, dtype=torch.long), patch_dsa(stock).eval()
+    with pytest.warns(UserWarning, match="use_cache=True has no effect"):
+        first = patched(tokens, use_cache=True)
+    for output in (first, patched(tokens)):
+        with pytest.raises(ValueError, match="keeps no cache"):
+            patched(tokens[:, :1], past_key_values=output.past_key_values)
+
+
 def test_what_it_refuses(stock):
     tokens, patched = torch.ones(1, 5, dtype=torch.long), patch_dsa(stock)
     with pytest.raises(ValueError, match="has a gap"):
