@@ -5,7 +5,13 @@ import torch
 
 from deltaformer_kernels import DeltaFormerCache, deltaformer_decode, reference
 from deltaformer_kernels._shared.accuracy import assert_accurate
-from deltaformer_kernels._shared.testing import capture, nan_filled_buffers, no_host_sync
+from deltaformer_kernels._shared.testing import (
+    HUGE,
+    assert_is_mean,
+    capture,
+    nan_filled_buffers,
+    no_host_sync,
+)
 from deltaformer_kernels.testing import by_definition, make_inputs
 
 
@@ -113,3 +119,13 @@ def test_only_the_prefill_is_differentiable():
     appended = deltaformer_decode(*inputs, cache=cache)
     with pytest.raises(RuntimeError, match="autograd"):
         appended.sum().backward()
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("size", HUGE)
+def test_huge_equal_scores_give_the_mean(device, dtype, size):
+    (q, _, v, beta), _ = make_inputs(1, 200, 1, 64, dtype=dtype, device=device)
+    q, cache = torch.full_like(q, min(size, torch.finfo(dtype).max)), DeltaFormerCache()
+    steps = zip(*(x.split([190, 1, 9], 1) for x in (q, q.abs(), v, 0 * beta)), strict=True)
+    out = torch.cat([deltaformer_decode(*step, cache=cache) for step in steps], 1)
+    assert_is_mean(out[0, :, 0], v[0, :, 0], torch.ones(200, 200).tril())

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from mla_topk_kernels import attention_target, dense_attention_target, reference, sparse_mla
 from mla_topk_kernels._shared.accuracy import assert_accurate
 from mla_topk_kernels._shared.offsets import key_rows, prepare_key_ranges
+from mla_topk_kernels._shared.testing import HUGE, assert_is_mean
 from mla_topk_kernels.testing import assert_matches_definition, make_inputs, results_of
 
 # A softmax over one key has a gradient that cancels to zero in fp32.
@@ -180,3 +181,14 @@ def test_ragged_target_from_the_backward(make, device, blocks):
 
     results = results_of(op, x, torch.empty(150, 100, device=device))[2:]
     torch.testing.assert_close(results, [expected[n] for n in ("grad_q", "grad_kv", "mass")])
+
+
+@pytest.mark.parametrize("size", HUGE)
+def test_huge_equal_scores_give_the_mean(make, size):
+    q, kv, indices, grad_out, _ = make(150, 150)
+    dim_v = grad_out.shape[2]
+    q[..., :dim_v], q[..., dim_v:], kv[:, dim_v:] = 0, size, abs(size)
+    out = sparse_mla(q, kv, indices, dim_v=dim_v)[0]
+    assert_is_mean(out[:, -1], kv[:, :dim_v], torch.ones(150, 150).tril())
+    out = sparse_mla(q.fill_(size), kv.fill_(abs(size)), indices, dim_v=dim_v)[0]
+    assert_is_mean(out[:, -1], kv[:, :dim_v], torch.ones(150, 150).tril())

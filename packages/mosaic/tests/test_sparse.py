@@ -6,7 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mosaic_kernels import mosaic_sparse_attn, reference
-from mosaic_kernels._shared.testing import assert_op_accurate, output_and_gradients
+from mosaic_kernels._shared.testing import (
+    HUGE,
+    assert_is_mean,
+    assert_op_accurate,
+    output_and_gradients,
+)
 from mosaic_kernels.testing import assert_sparse_matches_definition, make_inputs, random_blocks
 
 pytestmark = pytest.mark.interpreted
@@ -101,3 +106,11 @@ def test_nan_stays_out_of_other_samples_and_blocks_not_chosen(device, dtype):
 def test_empty(device, dtype, batch, tokens):
     inputs, grad_out = make_inputs(batch, tokens, 2, 64, dtype=dtype, device=device)
     assert_sparse_matches_definition(inputs, grad_out, random_blocks(inputs[1], 16, 2), 16)
+
+
+@pytest.mark.parametrize("size", HUGE)
+def test_huge_equal_scores_give_the_mean(device, dtype, size):
+    (q, _, v, _), _ = make_inputs(1, 300, 1, 128, dtype=dtype, device=device)
+    q = torch.full_like(q, min(size, torch.finfo(dtype).max))
+    out = mosaic_sparse_attn(q, q.abs(), v, random_blocks(q, 128, 3), 128)
+    assert_is_mean(out[0, :, 0], v[0, :, 0], torch.ones(300, 300))

@@ -6,7 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qksparse_kernels import hash_sparse_attn, library, qk_sparse_attn, reference
-from qksparse_kernels._shared.testing import assert_op_accurate, output_and_gradients
+from qksparse_kernels._shared.testing import (
+    HUGE,
+    assert_is_mean,
+    assert_op_accurate,
+    output_and_gradients,
+)
 from qksparse_kernels.testing import (
     assert_matches_definition,
     make_inputs,
@@ -113,3 +118,11 @@ def test_nan_stays_in_its_sequence(device, dtype, spoilt):
 def test_empty(device, dtype, batch, tokens):
     inputs, grad_out = make_inputs(batch, tokens, 2, 64, dtype=dtype, device=device)
     assert_matches_definition(inputs, grad_out, random_masks(inputs, 0.5))
+
+
+@pytest.mark.parametrize("size", HUGE)
+def test_huge_equal_scores_give_the_mean(device, dtype, size):
+    (q, _, v), _ = make_inputs(1, 300, 1, 64, dtype=dtype, device=device)
+    q = torch.full_like(q, min(size, torch.finfo(dtype).max))
+    out = qk_sparse_attn(q, q.abs(), v, q[..., 0], q[..., 0])
+    assert_is_mean(out[0, :, 0], v[0, :, 0], torch.ones(300, 300).tril())

@@ -24,11 +24,11 @@ def differentiate(
     k: Tensor,
     v: Tensor,
     visible: Tensor,
-    lse: Tensor,
     delta: Tensor,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of q, k and v. `delta` is grad_out·out, less the gradient of lse."""
-    p = torch.where(visible, (scale * q @ k.mT - lse[..., None]).exp(), 0)
+    p = (scale * q @ k.mT).masked_fill(~visible, -torch.inf).softmax(-1)
+    p = torch.where(visible, p + 0 * delta[..., None], 0)  # a NaN there marks a row's gradients
     grad_scores = torch.where(visible, scale * p * (grad_out @ v.mT - delta[..., None]), 0)
     return grad_scores @ k, grad_scores.mT @ q, p.mT @ grad_out

@@ -85,6 +85,18 @@ def assert_same_but_for_rounding(results: Sequence[Tensor], expected: Sequence[T
         assert error <= torch.finfo(x.dtype).eps, f"result {index} is off by {error:.3g}"
 
 
+HUGE = [256.0, -256.0, 1e4, 1e5]
+"""Values for every channel of q and k. From 1e4 on, fp32 cannot hold their score's last units."""
+
+
+def assert_is_mean(out: Tensor, values: Tensor, visible: Tensor) -> None:
+    """Require `[T,D]` to be the mean of the `values` `[S,D]` that each row sees, to a rounding."""
+    weights = visible.to(values.device).double()
+    expected = weights / weights.sum(1, keepdim=True) @ values.double()
+    error = get_err_ratio(out, expected)
+    assert error <= torch.finfo(out.dtype).eps, f"it is {error:.3g} off the mean of the values"
+
+
 def capture(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
     """Capture `step` in a CUDA graph. Its kernels must have run, and so compiled, before."""
     graph = torch.cuda.CUDAGraph()

@@ -67,12 +67,21 @@ def _chunks(keys: Tensor, first: int = 0) -> list[slice]:
     return [slice(start, min(start + size, tokens)) for start in range(first, tokens, size)]
 
 
-def _strict_scores(q: Tensor, k: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """Score the last tokens of a sequence against strictly earlier keys, and against their own."""
+def _strict_softmax(q: Tensor, k: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Return P, lse and the gate's logit for the last tokens of a sequence.
+
+    A first token has P = 0, lse = 0 and a logit of +inf.
+    """
     scores = scale * (q @ k.mT)
     first = k.shape[2] - q.shape[2]
     visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril(first - 1)
-    return scores.masked_fill(~visible, -math.inf), scores.diagonal(first, -2, -1)
+    has_past, earlier = visible.any(-1), scores.masked_fill(~visible, -math.inf)
+    row_max = torch.where(has_past, earlier.amax(-1), 0)
+    p = (earlier - row_max[..., None]).exp()
+    row_sum = p.sum(-1)
+    gate_logit = (scores.diagonal(first, -2, -1) - row_max) - row_sum.log()
+    row_sum = torch.where(has_past, row_sum, 1)
+    return p / row_sum[..., None], row_max + row_sum.log(), gate_logit
 
 
 def _extend(
@@ -83,11 +92,7 @@ def _extend(
     parts = []
     for chunk in _chunks(k, first):
         new = slice(chunk.start - first, chunk.stop - first)
-        scores, own_score = _strict_scores(q[:, :, new], k[:, :, : chunk.stop], scale)
-        lse = scores.logsumexp(-1)
-        gate_logit = own_score - lse  # +inf on a first token
-        lse = lse.masked_fill(lse.isneginf(), 0)
-        p = (scores - lse[..., None]).exp()
+        p, lse, gate_logit = _strict_softmax(q[:, :, new], k[:, :, : chunk.stop], scale)
         a = p[..., : chunk.start] @ u[:, :, : chunk.start]
         weight = beta[:, :, new, None]
         u[:, :, chunk] = _solve(weight * p[..., chunk], v[:, :, new] - weight * a)
@@ -153,7 +158,6 @@ def _sequence_backward(
     u: Tensor,
     a: Tensor,
     grad_out: Tensor,
-    lse: Tensor,
     gate_logit: Tensor,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     gate, rest = gate_logit.sigmoid(), (-gate_logit).sigmoid()
@@ -162,8 +166,7 @@ def _sequence_backward(
     grad_v, direct = gate[..., None] * grad_out, rest[..., None] * grad_out
     for chunk in reversed(_chunks(k)):
         seen, weight = slice(0, chunk.stop), beta[:, :, chunk, None]
-        scores, _ = _strict_scores(q[:, :, chunk], k[:, :, seen], scale)
-        p = (scores - lse[:, :, chunk, None]).exp()
+        p = _strict_softmax(q[:, :, chunk], k[:, :, seen], scale)[0]
         # grad_a = (1 - g)·grad_out - β·grad_v and grad_v = g·grad_out + Pᵀ·grad_a
         rhs = direct[:, :, chunk] - weight * grad_v[:, :, chunk]
         grad_a = _solve(weight * p[..., chunk].mT, rhs, upper=True)
@@ -193,7 +196,7 @@ def backward(
     """Return the gradients of q, k, v and β, given what `forward` returned."""
     grad_q, grad_k, grad_v, grad_beta = grads = [x.new_zeros(x.shape) for x in (q, k, k, beta)]
     for span in _sequences(q, offsets, lengths):
-        tensors = _select(span, q, k, beta, u, a, grad_out, lse.mT, gate_logit.mT)
+        tensors = _select(span, q, k, beta, u, a, grad_out, gate_logit.mT)
         for grad, part in zip(grads, _sequence_backward(scale, *tensors), strict=True):
             grad[span] = reduce(part, "b (h ratio) t ... -> b t h ...", "sum", h=grad.shape[2])
     return grad_q, grad_k, grad_v, grad_beta

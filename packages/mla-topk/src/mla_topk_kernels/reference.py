@@ -43,6 +43,15 @@ def _probabilities(scores: Tensor, lse: Tensor) -> Tensor:
     return (scores - lse.masked_fill(lse.isneginf(), math.inf)[..., None]).exp()
 
 
+def _own_probabilities(scores: Tensor, lse: Tensor) -> Tensor:
+    """`_probabilities` for the lse of these scores and a sink, however large they are.
+
+    A large lse has rounded the logarithm of the sum away, so it gives only the keys' share.
+    """
+    of_keys = scores.logsumexp(-1, keepdim=True)
+    return torch.where(of_keys.isneginf(), 0, scores.softmax(-1) * _probabilities(of_keys, lse))
+
+
 def normalized(mass: Tensor) -> Tensor:
     """Divide each row by its sum. An empty row stays zero."""
     total = mass.sum(-1, keepdim=True)
@@ -94,7 +103,7 @@ def forward(
     max_logits, sink = lse.clone(), lse.new_full((), -math.inf) if sink is None else sink
     for chunk, _, keys, scores in _gathered(q, kv, indices, key_ranges, scale):
         lse[chunk], max_logits[chunk] = scores.logsumexp(-1), scores.amax(-1)
-        out[chunk] = _probabilities(scores, lse[chunk].logaddexp(sink)) @ keys[..., :dim_v]
+        out[chunk] = _own_probabilities(scores, lse[chunk].logaddexp(sink)) @ keys[..., :dim_v]
     return out, lse.logaddexp(sink), lse, max_logits
 
 
@@ -119,7 +128,7 @@ def backward(
     for chunk, rows, keys, scores in _gathered(q, kv, indices, key_ranges, scale):
         has_keys = (rows < len(kv)).any(1)[:, None, None]
         upstream = torch.where(has_keys, grad_out[chunk], 0).to(keys.dtype)
-        p, grad_p = _probabilities(scores, lse[chunk]), upstream @ keys[..., :dim_v].mT
+        p, grad_p = _own_probabilities(scores, lse[chunk]), upstream @ keys[..., :dim_v].mT
         delta[chunk] += (p * grad_p).sum(-1)
         grad_scores = torch.where(has_keys, scale * p * (grad_p - delta[chunk, :, None]), 0)
         grad_q[chunk] = grad_scores @ keys

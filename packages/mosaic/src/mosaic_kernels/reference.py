@@ -165,9 +165,7 @@ def backward(
     """Return the gradients of q, k and v."""
     batch, tokens, kv_heads, _ = k.shape
     delta = (grad_out.to(lse.dtype) * out).sum(-1) - (0 if grad_lse is None else grad_lse)
-    grad_out, queries, lse, delta = (
-        _query_rows(x, block_size, kv_heads) for x in (grad_out, q, lse, delta)
-    )
+    grad_out, queries, delta = (_query_rows(x, block_size, kv_heads) for x in (grad_out, q, delta))
     is_token = _query_rows(torch.ones_like(q[..., :1]), block_size, kv_heads) != 0
     keys, values = _key_rows(k), _key_rows(v)
     grad_q, grad_k, grad_v = (torch.zeros_like(x) for x in (queries, keys, values))
@@ -178,7 +176,6 @@ def backward(
             keys[rows],
             values[rows],
             visible & is_token[:, part],
-            lse[:, part],
             delta[:, part],
             scale,
         )

@@ -149,7 +149,7 @@ def backward(
     """Return the gradients of q, k and v."""
     keys, values, _ = _finite(k, v, heads=q.shape[2])
     queries, grad_out, spoilt = _finite(q, grad_out, heads=q.shape[2])
-    lse, delta = lse.masked_fill(spoilt, torch.nan), (grad_out * out.transpose(1, 2)).sum(-1)
+    delta = (grad_out * out.transpose(1, 2)).sum(-1).masked_fill(spoilt, torch.nan)
     grad_q, grad_k, grad_v = (torch.zeros_like(queries) for _ in range(3))
     for rows, seen, visible in _chunks(order, q.shape[2], offsets, allow_self):
         grad_q[:, :, rows], own_k, own_v = masked_attention.differentiate(
@@ -158,7 +158,6 @@ def backward(
             keys[:, :, seen],
             values[:, :, seen],
             visible,
-            lse[:, :, rows],
             delta[:, :, rows],
             scale,
         )

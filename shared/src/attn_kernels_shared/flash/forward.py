@@ -51,7 +51,7 @@ def _in_triton(
             products = tl.where(visible(walk, first, TILING), products, -float("inf"))
         p, decay, row_max, row_sum = softmax_step(products, log2_scale, row_max, row_sum)
         total = tl.dot(p.to(q.dtype), v, total * decay[:, None])
-    return normalise(total, row_max, row_sum)
+    return normalise(total, log2_scale, row_max, row_sum)
 
 
 @gluon.jit
@@ -108,4 +108,4 @@ def _in_gluon(
         _fill((keys, values, filled), stage, source, ahead, step + TILING.stages < walk.steps)
     ring.close_barriers(filled, TILING)
     row_max, row_sum = gl.convert_layout(row_max, own_rows), gl.convert_layout(row_sum, own_rows)
-    return normalise(total, row_max, row_sum)
+    return normalise(total, log2_scale, row_max, row_sum)

@@ -63,8 +63,8 @@ def decode_split_kernel(
             k_cache_ptr, _rows(token, head // ratio, heads // ratio, cached), DIM, BLOCK_D
         )
         u = read_rows(u_cache_ptr, _rows(token, head, heads, cached), DIM, BLOCK_D)
-        scores = tl.where(cached[None, :], tl.dot(q, k.T) * log2_scale, -float("inf"))
-        p, decay, row_max, row_sum = softmax_step(scores, 1.0, row_max, row_sum)
+        products = tl.where(cached[None, :], tl.dot(q, k.T), -float("inf"))  # [BLOCK, LOOP_BLOCK]
+        p, decay, row_max, row_sum = softmax_step(products, log2_scale, row_max, row_sum)
         a = tl.dot(p.to(u.dtype), u, a * decay[:, None])
 
     part = _rows((batch * splits + split) * tokens, head, heads, valid)
@@ -119,13 +119,12 @@ def decode_finish_kernel(
         part_max = tl.load(part_max_ptr + part.base + part.steps, valid, NO_SCORE)
         part_sum = tl.load(part_sum_ptr + part.base + part.steps, valid, 0.0)
         new_max = tl.maximum(row_max, part_max)
-        decay, weight = tl.exp2(row_max - new_max), tl.exp2(part_max - new_max)
+        decay = tl.exp2((row_max - new_max) * log2_scale)
+        weight = tl.exp2((part_max - new_max) * log2_scale)
         a = a * decay[:, None] + read_rows(part_a_ptr, part, DIM, BLOCK_D) * weight[:, None]
         row_max, row_sum = new_max, row_sum * decay + part_sum * weight
 
-    p_own, norm, _, gate_logit = finish_softmax(
-        tl.dot(q, k.T) * log2_scale, valid, row_max, row_sum
-    )
+    p_own, norm, _, gate_logit = finish_softmax(tl.dot(q, k.T), log2_scale, valid, row_max, row_sum)
     a *= norm[:, None]
     u = solve(invert(beta[:, None] * p_own, dtype), v - beta[:, None] * a).to(dtype)
     a = tl.dot(p_own.to(dtype), u, a)

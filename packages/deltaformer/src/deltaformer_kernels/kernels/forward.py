@@ -96,8 +96,8 @@ def forward_kernel(
     valid = positions < tile.length
     rows = locate(tile, head, first, valid, tokens, heads)
     beta = load_beta(beta_ptr, rows)
-    scores = tl.dot(q, load_rows(k_desc, tile, kv_head, first).T) * log2_scale  # [BLOCK, BLOCK]
-    p_own, norm, lse, gate_logit = finish_softmax(scores, valid, row_max, row_sum)
+    own = tl.dot(q, load_rows(k_desc, tile, kv_head, first).T)  # [BLOCK, BLOCK]
+    p_own, norm, lse, gate_logit = finish_softmax(own, log2_scale, valid, row_max, row_sum)
     gate_logit = tl.where(gated != 0, gate_logit, float("inf"))
     stats = stat_index(tile, head, tokens, heads) + positions
     tl.store(lse_ptr + stats, lse, valid)

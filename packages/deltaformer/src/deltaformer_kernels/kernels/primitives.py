@@ -1,31 +1,38 @@
 """The maths of one tile, shared by the forward, the backward and decoding.
 
-Scores, `row_max`, `lse` and `gate_logit` are in base 2: `log2_scale` is scale·log₂e.
+`products` and `row_max` are q·k before the scale. `lse` and `gate_logit` are in base 2:
+`log2_scale` is scale·log₂e.
 """
 
 import triton
 import triton.language as tl
 
-from .._shared.softmax import softmax_step
+from .._shared.softmax import exponent, softmax_step
 
 
 @triton.jit
 def finish_softmax(
-    scores: tl.tensor, valid: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor
+    products: tl.tensor,
+    log2_scale: tl.tensor,
+    valid: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """Close the strictly causal softmax with a tile's scores against its own keys.
+    """Close the strictly causal softmax with a tile's products with its own keys.
 
     Returns that tile of P, the factor that normalises what was accumulated before it, `lse` and
     `gate_logit`. A first token, and a row that is not valid, get P = 0 and a gate of 1.
     """
-    rows = tl.arange(0, scores.shape[0])
-    own_score = tl.sum(tl.where(rows[:, None] == rows[None, :], scores, 0.0), 1)
-    scores = tl.where(rows[:, None] > rows[None, :], scores, -float("inf"))
-    p, decay, row_max, row_sum = softmax_step(scores, 1.0, row_max, row_sum)
+    rows = tl.arange(0, products.shape[0])
+    own = tl.sum(tl.where(rows[:, None] == rows[None, :], products, 0.0), 1)  # [BLOCK]
+    products = tl.where(rows[:, None] > rows[None, :], products, -float("inf"))  # [BLOCK, BLOCK]
+    p, decay, row_max, row_sum = softmax_step(products, log2_scale, row_max, row_sum)
     has_past = valid & (row_sum != 0)
     row_sum = tl.where(has_past, row_sum, 1.0)
-    lse = tl.where(has_past, row_max + tl.log2(row_sum), 0.0)
-    gate_logit = tl.where(has_past, own_score - lse, float("inf"))
+    lse = tl.where(has_past, row_max * log2_scale + tl.log2(row_sum), 0.0)
+    # Not the own score less lse, in which a large maximum has rounded the sum away.
+    gate_logit = exponent(own, row_max, log2_scale) - tl.log2(row_sum)
+    gate_logit = tl.where(has_past, gate_logit, float("inf"))
     norm = 1 / row_sum
     return tl.where(has_past[:, None], p * norm[:, None], 0.0), decay * norm, lse, gate_logit
 

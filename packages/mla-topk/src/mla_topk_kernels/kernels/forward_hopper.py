@@ -141,7 +141,8 @@ def absorb(shared: Shared, own: Softmax, tile: Expr, turn: Expr, log2_scale: Exp
             own.shift[h] = own.row_max[h]
         fragments.rescale(own.total, own.factor)
     for h, s in T.Parallel(HEADS, TILE):
-        own.scores[h, s] = T.exp2(own.scores[h, s] * log2_scale - own.shift[h])
+        # Rounded as the maximum was. Fused with the subtraction, a huge one would not cancel.
+        own.scores[h, s] = T.exp2(T.ieee_mul(own.scores[h, s], log2_scale) - own.shift[h])
     T.copy(own.scores, own.p)
     T.wgmma_gemm(own.p, shared.keys[tile & 1, :, :_HALF], own.total)
 
