@@ -71,10 +71,14 @@ def lint(session: nox.Session) -> None:
 
 def add_test_session(project: Path) -> None:
     def test(session: nox.Session) -> None:
-        install_wheel(session, project, "test", TORCH)
+        settings = (project / "pyproject.toml").read_text("utf-8")
+        needs_nvcc = project in PACKAGES and "\nnvcc = " in settings and not shutil.which("nvcc")
+        install_wheel(session, project, "test,nvcc" if needs_nvcc else "test", TORCH)
+        if sys.platform == "linux":
+            session.env["ATTN_KERNELS_MUST_COMPILE"] = "1"
         pytest(session, project / "tests")
         compiles = any("mark.compiles" in p.read_text("utf-8") for p in project.glob("tests/*.py"))
-        uses_triton = '"triton' in (project / "pyproject.toml").read_text("utf-8")
+        uses_triton = '"triton' in settings
         if compiles and uses_triton and sys.platform == "linux" and not session.posargs:
             oldest = session.cache_dir.resolve() / f"{OLDEST_TRITON}-{sys.implementation.cache_tag}"
             if not oldest.exists():
@@ -128,7 +132,7 @@ def build(session: nox.Session) -> None:
 def bench_together(session: nox.Session) -> None:
     """Time what needs several packages, on a GPU: DSA's step, a whole model, every op."""
     session.install(*requirements("demo"))
-    session.run("python", str(ROOT / "tests_integration/benchmarks/bench.py"), *session.posargs)
+    session.run("python", str(ROOT / "benchmarks/bench.py"), *session.posargs)
 
 
 @nox.session(name="bench-dsa", default=False)

@@ -1,8 +1,9 @@
-"""Importing this makes the checkout's packages importable, installed or not."""
+"""A script imports this first, to make the checkout's packages importable, installed or not."""
 
 import sys
 from pathlib import Path
 
-PACKAGES = Path(__file__).resolve().parents[1] / "packages"
+ROOT = Path(__file__).resolve().parents[1]
+PACKAGES = ROOT / "packages"
 
-sys.path[:0] = [str(source) for source in PACKAGES.glob("*/src")]
+sys.path[:0] = map(str, [*PACKAGES.glob("*/src"), ROOT / "shared/src"])

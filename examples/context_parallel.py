@@ -5,8 +5,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 from dsa_indexer_kernels import indexer_kl_loss, indexer_topk
-from mla_topk_kernels import attention_target, sparse_mla
-from mla_topk_kernels._shared.offsets import prepare_key_ranges
+from mla_topk_kernels import attention_target, causal_key_ranges, sparse_mla
 
 
 def dsa_on_a_slice(
@@ -32,7 +31,7 @@ def dsa_on_a_slice(
         DTensor.from_local(x, mesh, [Shard(0)]).full_tensor(grad_placements=[Partial()])
         for x in (kv, index_k)
     )
-    all_ranges = prepare_key_ranges(len(kv), len(kv), q.device, offsets, None)
+    all_ranges = causal_key_ranges(len(kv), offsets, device=q.device)
     ranges, index = all_ranges.split(len(q))[mesh.get_local_rank()], (index_q, weights, index_k)
     indices, probs = indexer_topk(*index, topk, key_ranges=ranges)
     out, lse = sparse_mla(q, kv, indices, dim_v=dim_v, sm_scale=sm_scale, key_ranges=ranges)

@@ -5,7 +5,7 @@ import runpy
 from checkout import PACKAGES
 from methods import METHODS
 
-from deltaformer_kernels._shared.demo.command import make_parser, run_demo
+from attn_kernels_shared.demo.command import make_parser, run_demo
 
 if __name__ == "__main__":
     parser = make_parser([*METHODS, "mosaic"])

@@ -3,13 +3,13 @@
 from functools import partial
 from typing import Any
 
-import checkout  # noqa: F401
 import torch
 import torch.nn.functional as F
 from einops import einsum
 from torch import Tensor
 
-from deltaformer_kernels._shared.demo.model import Mixer
+from attn_kernels_shared.demo.model import Mixer
+from attn_kernels_shared.layers import rope_tables
 from dsa_indexer_kernels import (
     IndexerConfig,
     LightningIndexer,
@@ -18,7 +18,6 @@ from dsa_indexer_kernels import (
     indexer_topk,
 )
 from mla_topk_kernels import MLAConfig, SparseMLA, dense_attention_target
-from mla_topk_kernels._shared.layers import rope_tables
 
 WARM_UP = 0.3  # the share of training that is dense
 ROPE = 16

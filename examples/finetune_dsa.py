@@ -9,8 +9,8 @@ import torch
 from patch_dsa import patch_dsa
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from mla_topk_kernels._shared.demo.corpus import TextError, load_text
-from mla_topk_kernels._shared.tiny_models import tiny_config
+from attn_kernels_shared.demo.corpus import TextError, load_text
+from attn_kernels_shared.dev.tiny_models import tiny_config
 
 MODEL_TYPES = ("glm_moe_dsa", "deepseek_v32")
 

@@ -1,20 +1,21 @@
 """Each causal method as a `Mixer` of the demo's model, beside the same on its dense definition."""
 
 import runpy
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from checkout import PACKAGES
 from dsa import DSA, DSAByDefinition
 from torch import Tensor, nn
 
-from deltaformer_kernels._shared import masked_attention
-from deltaformer_kernels._shared.demo.model import Mixer
-from deltaformer_kernels._shared.layers import rope_tables, rotate
+from attn_kernels_shared.demo.model import Mixer
+from attn_kernels_shared.layers import rope_tables, rotate
+from attn_kernels_shared.references import masked_attention
 from qksparse_kernels import HashAttention, QKSparseAttention, lsh_buckets, reference
 from qksparse_kernels.ops import random_keep, unit_keys
 
+PACKAGES = Path(__file__).resolve().parents[1] / "packages"
 DROP_RATE, BUCKETS = 0.3, 4
 
 

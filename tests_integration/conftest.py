@@ -10,7 +10,7 @@ SOURCES = [*map(str, ROOT.glob("packages/*/src")), str(ROOT / "shared/src")]
 HELPERS = [str(ROOT / "examples"), str(ROOT / "tests_integration")]
 sys.path.extend(SOURCES + HELPERS)
 
-from mla_topk_kernels._shared.pytest_hooks import *  # noqa: E402, F403
+from attn_kernels_shared.dev.pytest_hooks import *  # noqa: E402, F403
 
 
 @pytest.fixture

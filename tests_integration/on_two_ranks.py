@@ -22,9 +22,9 @@ import dsa_indexer_kernels as indexer
 import mla_topk_kernels as mla
 import mosaic_kernels as mosaic
 import qksparse_kernels as qksparse
-from mla_topk_kernels._shared.sharding import whole
-from mla_topk_kernels._shared.testing import random_indices
-from mla_topk_kernels._shared.tiny_models import tiny_config
+from attn_kernels_shared.dev.testing import random_indices
+from attn_kernels_shared.dev.tiny_models import tiny_config
+from attn_kernels_shared.runtime.sharding import whole
 
 T, OFFSETS = 48, torch.tensor([0, 20, 45])
 

@@ -6,6 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from attn_kernels_shared.accuracy import assert_accurate
+from attn_kernels_shared.dev.testing import output_and_gradients
+from attn_kernels_shared.dev.tiny_models import trace_attention
 from dsa_indexer_kernels import (
     LightningIndexer,
     dense_indexer_kl_loss,
@@ -13,9 +16,6 @@ from dsa_indexer_kernels import (
     indexer_topk,
 )
 from mla_topk_kernels import SparseMLA, attention_target, dense_attention_target, sparse_mla
-from mla_topk_kernels._shared.accuracy import assert_accurate
-from mla_topk_kernels._shared.testing import output_and_gradients
-from mla_topk_kernels._shared.tiny_models import trace_attention
 
 TOKENS, TOPK = 230, 70
 OFFSETS = torch.tensor([0, 40, 40, TOKENS])

@@ -57,6 +57,7 @@ def assert_readme_runs(folder, site):
     assert Path(output.splitlines()[-1]).is_relative_to(site)
     assert [path.name for path in site.glob("*_kernels")] == [module_of(folder)]
     assert (site / module_of(folder) / "py.typed").exists()
+    assert not [*site.rglob("bench.py"), *site.rglob("_former")]
 
 
 def copy_checkout(destination):
@@ -106,10 +107,11 @@ def test_a_fork_installs_and_passes_its_tests(folder, tmp_path):
 @each_package
 def test_a_clone_without_symlinks_fails_to_build(folder, tmp_path):
     project = copy_checkout(tmp_path / "repo") / "packages" / folder
-    link = project / "src" / module_of(folder) / "_shared"
-    target = os.readlink(link)
-    link.unlink()
-    link.write_text(target)  # what git leaves when core.symlinks is false
+    for link in list((project / "src" / module_of(folder) / "_shared").iterdir()):
+        if link.is_symlink():
+            target = os.readlink(link)
+            link.unlink()
+            link.write_text(target)  # what git leaves when core.symlinks is false
     child = run(*build_command(project, tmp_path / "dist", "wheel"))
     assert child.returncode != 0
     assert "_shared" in child.stdout + child.stderr
@@ -124,13 +126,13 @@ def test_all_the_wheels_share_one_environment(tmp_path):
         output = succeed(sys.executable, "-c", program, cwd=tmp_path, PYTHONPATH=str(site))
         assert Path(output.strip()).is_relative_to(site)
     program = "import test_one_model; test_one_model.test_every_layer_in_one_graph('cpu')"
-    path = os.pathsep.join([str(site), str(ROOT / "tests_integration")])
+    path = os.pathsep.join(map(str, [site, ROOT / "tests_integration", ROOT / "shared/src"]))
     succeed(sys.executable, "-c", program, cwd=tmp_path, PYTHONPATH=path)
 
 
 def test_shared_installs_on_its_own(tmp_path):
     install(tmp_path / "site", ROOT / "shared")
-    program = "import torch, attn_kernels_shared as s; print(s.get_abs_err(*torch.eye(2)))"
+    program = "import torch, attn_kernels_shared as s; s.masks; print(s.get_abs_err(*torch.eye(2)))"
     output = succeed(sys.executable, "-c", program, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
     assert float(output) == 1
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 from patch_dsa import patch_dsa
 
-from mla_topk_kernels._shared.accuracy import get_err_ratio
-from mla_topk_kernels._shared.tiny_models import tiny_config
+from attn_kernels_shared.accuracy import get_err_ratio
+from attn_kernels_shared.dev.tiny_models import tiny_config
 
 transformers = pytest.importorskip("transformers")
 SHARED = {"indexer_types": ["full", "shared", "full", "shared"]}

@@ -6,6 +6,7 @@ that goes, or a parameter that moves, is renamed or loses its default, breaks us
 
 import inspect
 import json
+import re
 import sys
 from importlib import import_module
 from importlib.util import find_spec
@@ -15,12 +16,14 @@ import pytest
 import torch
 
 ROOT, SNAPSHOT = Path(__file__).parents[1], Path(__file__).with_name("public_api.json")
+SHARED = "attn_kernels_shared"
 PACKAGES = sorted(path.name for path in ROOT.glob("packages/*/src/*_kernels"))
 
 
 def signature_of(function):
     parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+    text = str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
+    return re.sub(" at 0x\\w+", "", text)  # of a default that is a function
 
 
 def signatures(package):
@@ -66,11 +69,29 @@ def describe(package):
     return {"signatures": signatures(package), "state dicts": state_dicts}
 
 
+def shared_signatures():
+    """Each name that `attn_kernels_shared` offers: those of the snapshot, and of its `__all__`."""
+    found = {}
+    listed = json.loads(SNAPSHOT.read_text())[SHARED]
+    for path in sorted({*listed, *import_module(SHARED).__all__}):
+        module, _, name = f"{SHARED}.{path}".rpartition(".")
+        x = getattr(import_module(module), name)
+        x = getattr(x, "fn", x)  # a Triton function's source
+        found[path] = signature_of(x) if inspect.isfunction(x) else ""
+    return found
+
+
+def test_shared_keeps_its_names():
+    pytest.importorskip("tilelang")
+    assert shared_signatures() == json.loads(SNAPSHOT.read_text())[SHARED], __doc__
+
+
 @pytest.mark.parametrize("package", PACKAGES)
 def test_the_api_is_that_of_the_snapshot(package):
     assert describe(package) == json.loads(SNAPSHOT.read_text()).get(package), __doc__
 
 
 if __name__ == "__main__":
-    sys.path.extend(map(str, ROOT.glob("packages/*/src")))
-    SNAPSHOT.write_text(json.dumps({name: describe(name) for name in PACKAGES}, indent=1) + "\n")
+    sys.path.extend(map(str, [*ROOT.glob("packages/*/src"), ROOT / "shared/src"]))
+    snapshot = {name: describe(name) for name in PACKAGES} | {SHARED: shared_signatures()}
+    SNAPSHOT.write_text(json.dumps(snapshot, indent=1) + "\n")

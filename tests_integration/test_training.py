@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from methods import METHODS
 
-from deltaformer_kernels._shared.demo import command, corpus, training
-from deltaformer_kernels._shared.demo.world import World
+from attn_kernels_shared.demo import command, corpus, training
+from attn_kernels_shared.demo.world import World
 from mosaic_kernels import MosaicAttention, MosaicConfig
 from mosaic_kernels.testing import mixture_by_definition
 

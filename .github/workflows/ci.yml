@@ -23,4 +23,5 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      # The runner has no nvcc, so nox installs the packages' `nvcc` extra. A skipped compile test fails.
       - run: .ci/run

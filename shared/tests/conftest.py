@@ -1,1 +1,1 @@
-from attn_kernels_shared.pytest_hooks import *  # noqa: F403
+from attn_kernels_shared.dev.pytest_hooks import *  # noqa: F403

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from attn_kernels_shared import assert_accurate, get_abs_err, get_err_ratio
-from attn_kernels_shared.testing import nan_filled_buffers
+from attn_kernels_shared.dev.testing import nan_filled_buffers
 
 
 def test_metrics():

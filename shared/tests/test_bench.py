@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from attn_kernels_shared import bench, report
+from attn_kernels_shared.dev import bench, report
 
 README = "<!-- environment -->\n<!-- /environment -->\n<!-- speed -->\nold\n<!-- /speed -->\nend"
 ROWS = [

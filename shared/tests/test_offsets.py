@@ -9,9 +9,8 @@ from attn_kernels_shared import (
     prepare_offsets,
     prepare_token_indices,
 )
-from attn_kernels_shared.masks import Compaction
-from attn_kernels_shared.offsets import prepare_indices, prepare_key_ranges
-from attn_kernels_shared.testing import no_host_sync
+from attn_kernels_shared.dev.testing import no_host_sync
+from attn_kernels_shared.offsets import causal_key_ranges, prepare_indices, prepare_key_ranges
 
 
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
@@ -45,16 +44,6 @@ def test_bad_lengths(lengths):
         offsets_from_lengths(torch.tensor(lengths))
 
 
-def test_compaction_and_its_gradient(device):
-    order = Compaction(torch.tensor([[0, 2, 0, -1], [0, 0, 0, 0]], device=device))
-    x = torch.arange(8.0, device=device).view(2, 4).requires_grad_()
-    moved = order.apply(x)
-    assert order.lengths.tolist() == [2, 0]
-    assert moved.tolist() == [[1, 3, 0, 2], [4, 5, 6, 7]]
-    assert torch.equal(order.undo(moved), x)
-    assert torch.equal(torch.autograd.grad(moved, x, moved)[0], x)
-
-
 @pytest.mark.gpu
 def test_nothing_syncs():
     on_cpu = torch.tensor([0, 2, 5])
@@ -76,3 +65,10 @@ def test_key_ranges(device):
 def test_indices_do_not_wrap():
     indices = prepare_indices("indices", torch.tensor([2**32 + 1, -(2**32), 5]))
     assert indices.tolist() == [2**31 - 1, -1, 5]
+
+
+def test_causal_key_ranges(device):
+    ranges = causal_key_ranges(4, torch.tensor([0, 1, 3]), device=device)
+    assert ranges.device.type == device
+    assert ranges.tolist() == [[0, 1], [1, 2], [1, 3], [3, 0]]
+    assert causal_key_ranges(2).tolist() == [[0, 1], [0, 2]]

@@ -11,13 +11,12 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from attn_kernels_shared.dispatch import interpreting
-from attn_kernels_shared.offsets import offsets_from_lengths, prepare_key_ranges, prepare_offsets
-from attn_kernels_shared.replay import replayed
-from attn_kernels_shared.testing import assert_recorded, subprocess_env
+from attn_kernels_shared.dev.testing import subprocess_env
+from attn_kernels_shared.offsets import offsets_from_lengths, prepare_key_ranges
+from attn_kernels_shared.runtime.dispatch import interpreting
 
-kernels = pytest.importorskip("attn_kernels_shared.offsets_kernels")
-compiling = pytest.importorskip("attn_kernels_shared.compiling")
+kernels = pytest.importorskip("attn_kernels_shared.offsets.kernels")
+compiling = pytest.importorskip("attn_kernels_shared.dev.compiling")
 
 CPU = torch.device("cpu")
 BAD = [[1, 4], [-1, 4], [0, 3, 2], [0, 7], [0, 2**32 + 1], [0, -1], [0] * 255 + [3, 2]]
@@ -97,14 +96,5 @@ def test_pytorch_stands_in_where_triton_cannot_compile(tmp_path, obstacle):
     assert "offsets must start at 0" in child.stderr
 
 
-@pytest.mark.gpu
-def test_a_replay_follows_the_offsets():
-    op = replayed(
-        lambda x: (prepare_offsets(x, 3, x.device), prepare_key_ranges(3, 3, x.device, x, None))
-    )
-    assert_recorded(op, [torch.tensor([0, 1, 3], device="cuda")], assert_close)
-    for _ in range(10):
-        op(torch.tensor([0, 1, 3], device="cuda"))
-    offsets, ranges = op(torch.tensor([0, 2, 3], device="cuda"))
-    assert offsets.tolist() == [0, 2, 3]
-    assert ranges.tolist() == [[0, 1], [0, 2], [2, 3]]
+def test_in_the_interpreter(run_pytest):
+    assert " passed" in run_pytest("-m", "interpreted and not gpu", TRITON_INTERPRET="1")

@@ -12,9 +12,9 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
 from deltaformer_kernels import DeltaFormerCache, deltaformer_attn, deltaformer_decode, reference
-from deltaformer_kernels._shared import bench
-from deltaformer_kernels._shared.report import Row
-from deltaformer_kernels._shared.testing import capture, output_and_gradients
+from deltaformer_kernels._shared.dev import bench
+from deltaformer_kernels._shared.dev.testing import capture, output_and_gradients
+from deltaformer_kernels._shared.figures import Row
 from deltaformer_kernels.testing import make_inputs
 
 HEADS = 16

@@ -10,8 +10,7 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
 from deltaformer_kernels import DeltaFormerAttention, DeltaFormerCache, reference
-from deltaformer_kernels._shared.demo.command import make_parser, run_demo
-from deltaformer_kernels._shared.demo.model import Mixer
+from deltaformer_kernels.demo import Mixer, make_parser, run_demo
 
 
 class DeltaFormer(Mixer):

@@ -1,1 +1,1 @@
-from deltaformer_kernels._shared.pytest_hooks import *  # noqa: F403
+from deltaformer_kernels._shared.dev.pytest_hooks import *  # noqa: F403

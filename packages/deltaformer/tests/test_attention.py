@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from deltaformer_kernels import deltaformer_attn, deltaformer_values, reference
 from deltaformer_kernels._shared.accuracy import assert_accurate
-from deltaformer_kernels._shared.testing import output_and_gradients
+from deltaformer_kernels._shared.dev.testing import output_and_gradients
 from deltaformer_kernels.testing import assert_matches_definition, make_inputs
 
 pytestmark = pytest.mark.interpreted

@@ -5,7 +5,7 @@ import torch
 
 from deltaformer_kernels import DeltaFormerCache, deltaformer_decode, reference
 from deltaformer_kernels._shared.accuracy import assert_accurate
-from deltaformer_kernels._shared.testing import (
+from deltaformer_kernels._shared.dev.testing import (
     HUGE,
     assert_is_mean,
     capture,

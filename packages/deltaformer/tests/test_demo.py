@@ -41,7 +41,7 @@ def test_loss_falls_and_follows_the_reference(device):
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        *((FRENCH, e) for e in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252")),
+        *((FRENCH, e) for e in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32")),
         (RUSSIAN, "cp1251"),
         (RUSSIAN, "utf-16-be"),
         (JAPANESE, "shift_jis"),
@@ -53,6 +53,14 @@ def test_encodings_and_line_ends(tmp_path, text, encoding):
     path.write_bytes(text.replace("\n", "\r\n").encode(encoding))
     assert corpus.load_text(path)[0] == text.encode()
     assert corpus.load_text(path, encoding)[0] == text.encode()
+
+
+def test_a_code_page_is_called_a_guess(tmp_path):
+    """These bytes are also valid in cp1250, with other accents."""
+    path = tmp_path / "text"
+    path.write_bytes(FRENCH.encode("cp1252"))
+    assert re.search("read as .*a guess.*--encoding", corpus.load_text(path)[1])
+    assert corpus.load_text(path, "cp1252") == (FRENCH.encode(), f"{path}, read as cp1252")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch
 
 from deltaformer_kernels import DeltaFormerCache, deltaformer_attn, deltaformer_decode, reference
 from deltaformer_kernels._shared.accuracy import assert_accurate
-from deltaformer_kernels._shared.testing import output_and_gradients, subprocess_env
+from deltaformer_kernels._shared.dev.testing import output_and_gradients, subprocess_env
 from deltaformer_kernels.testing import assert_matches_definition, make_inputs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("release_memory")]

@@ -6,11 +6,11 @@ import sys
 import pytest
 import torch
 
-from deltaformer_kernels._shared.testing import SHARED_MEMORY_LIMIT, subprocess_env
+from deltaformer_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT, subprocess_env
 from deltaformer_kernels.testing import make_inputs
 
 kernels = pytest.importorskip("deltaformer_kernels.kernels")
-compiling = pytest.importorskip("deltaformer_kernels._shared.compiling")
+compiling = pytest.importorskip("deltaformer_kernels._shared.dev.compiling")
 
 
 def launch_all(tokens, heads, dim, offsets=None):

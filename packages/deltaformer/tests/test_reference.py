@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from deltaformer_kernels import deltaformer_attn, deltaformer_values, reference
-from deltaformer_kernels._shared.testing import output_and_gradients
+from deltaformer_kernels._shared.dev.testing import output_and_gradients
 from deltaformer_kernels.testing import make_inputs
 
 

@@ -7,8 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from deltaformer_kernels import DeltaFormerCache, deltaformer_attn, deltaformer_decode, library
-from deltaformer_kernels._shared.testing import (
-    assert_recorded,
+from deltaformer_kernels._shared.dev.testing import (
     capture,
     no_host_sync,
     output_and_gradients,
@@ -112,28 +111,3 @@ def test_a_second_derivative_raises():
     grad_q, *_ = torch.autograd.grad(deltaformer_attn(*leaves).sum(), leaves, create_graph=True)
     with pytest.raises(RuntimeError, match="autograd"):
         grad_q.sum().backward()
-
-
-@pytest.mark.interpreted
-@pytest.mark.parametrize("kind", ["none", "mask", "offsets"])
-def test_repeated_calls_are_replayed(kernel_device, dtype, kind):
-    if (kernel_device, kind) == ("cpu", "offsets"):
-        pytest.skip("offsets on the CPU are read there")
-    inputs, grad_out = make_inputs(1, 80, 4, 64, kv_heads=2, dtype=dtype, device=kernel_device)
-    op = partial(deltaformer_attn, **padding_of(kind, 80, kernel_device))
-    assert_recorded(lambda *x: output_and_gradients(op, x, grad_out), inputs, assert_identical)
-    assert_recorded(lambda *x: [op(*x)], inputs, assert_identical)
-
-
-@pytest.mark.gpu
-def test_replayed_decoding_advances_its_cache():
-    inputs, _ = make_inputs(2, 70, 4, 64, kv_heads=2, dtype=torch.bfloat16, device="cuda")
-
-    def generate(*inputs):
-        cache, parts = (
-            DeltaFormerCache(),
-            zip(*(x.split([64, 2, 2, 2], 1) for x in inputs), strict=True),
-        )
-        return [deltaformer_decode(*part, cache=cache) for part in parts]
-
-    assert_recorded(generate, inputs, assert_identical)

@@ -12,10 +12,10 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
 from dsa_indexer_kernels import indexer_bwd_interface, indexer_kl_loss, indexer_topk, reference
-from dsa_indexer_kernels._shared import bench
+from dsa_indexer_kernels._shared.dev import bench
+from dsa_indexer_kernels._shared.dev.testing import random_indices
+from dsa_indexer_kernels._shared.figures import Row
 from dsa_indexer_kernels._shared.offsets import prepare_key_ranges
-from dsa_indexer_kernels._shared.report import Row
-from dsa_indexer_kernels._shared.testing import random_indices
 from dsa_indexer_kernels.testing import make_inputs, random_target
 
 TOPK, DIM = 2048, 128

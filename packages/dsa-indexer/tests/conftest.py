@@ -1,1 +1,1 @@
-from dsa_indexer_kernels._shared.pytest_hooks import *  # noqa: F403
+from dsa_indexer_kernels._shared.dev.pytest_hooks import *  # noqa: F403

@@ -7,8 +7,8 @@ import torch
 
 from dsa_indexer_kernels import indexer_kl_loss, indexer_topk
 from dsa_indexer_kernels._shared.accuracy import get_err_ratio
-from dsa_indexer_kernels._shared.bench import peak_mib
-from dsa_indexer_kernels._shared.testing import output_and_gradients
+from dsa_indexer_kernels._shared.dev.testing import output_and_gradients
+from dsa_indexer_kernels._shared.runtime.card import peak_mib
 from dsa_indexer_kernels.testing import (
     assert_loss_matches_definition,
     assert_selects_best,
@@ -37,7 +37,7 @@ def step(inputs, topk, **options):
     [(64, torch.bfloat16, True), (32, torch.float16, True), (64, torch.bfloat16, False)],
 )
 def test_at_size(heads, dtype, wgmma, monkeypatch):
-    from dsa_indexer_kernels._shared import tilelang_tools
+    from dsa_indexer_kernels._shared.gathering import compiling as tilelang_tools
 
     inputs, ranges = make(200, heads, 128, keys=8192, dtype=dtype), causal(7992, 8192)
     if not wgmma:  # the backward that other GPUs get

@@ -4,14 +4,14 @@ import pytest
 import torch
 
 from dsa_indexer_kernels import indexer_topk, reference
-from dsa_indexer_kernels._shared.dispatch import interpreting
+from dsa_indexer_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT
 from dsa_indexer_kernels._shared.offsets import prepare_key_ranges
-from dsa_indexer_kernels._shared.testing import SHARED_MEMORY_LIMIT
+from dsa_indexer_kernels._shared.runtime.dispatch import interpreting
 from dsa_indexer_kernels.testing import make_inputs, random_target
 
 kernels = pytest.importorskip("dsa_indexer_kernels.kernels")
-compiling = pytest.importorskip("dsa_indexer_kernels._shared.compiling")
-tilelang_tools = pytest.importorskip("dsa_indexer_kernels._shared.tilelang_tools")
+compiling = pytest.importorskip("dsa_indexer_kernels._shared.dev.compiling")
+tilelang_tools = pytest.importorskip("dsa_indexer_kernels._shared.gathering.compiling")
 
 
 def launch_all(tokens, heads, dim, topk, fp8):
@@ -26,7 +26,8 @@ def launch_all(tokens, heads, dim, topk, fp8):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize(
-    ("arch", "heads", "dim", "topk"), [(90, 64, 128, 2048), (80, 128, 256, 8192), (100, 64, 128, 8)]
+    ("arch", "heads", "dim", "topk"),
+    [(90, 64, 128, 2048), (90, 32, 256, 8), (80, 128, 256, 8192), (100, 64, 128, 8)],
 )
 def test_every_kernel_compiles_and_fits(arch, heads, dim, topk):
     if not tilelang_tools.has_compiler():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from dsa_indexer_kernels import IndexerConfig, LightningIndexer, indexer_kl_loss, reference
-from dsa_indexer_kernels._shared.tiny_models import trace_attention
+from dsa_indexer_kernels._shared.dev.tiny_models import trace_attention
 
 SMALL = IndexerConfig(48, 24, index_n_heads=5, index_head_dim=40, index_topk=8, qk_rope_head_dim=8)
 

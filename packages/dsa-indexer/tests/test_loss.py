@@ -14,8 +14,8 @@ from dsa_indexer_kernels import (
     reference,
 )
 from dsa_indexer_kernels._shared.accuracy import assert_accurate
+from dsa_indexer_kernels._shared.dev.testing import output_and_gradients
 from dsa_indexer_kernels._shared.offsets import key_rows, prepare_key_ranges
-from dsa_indexer_kernels._shared.testing import output_and_gradients
 from dsa_indexer_kernels.testing import assert_loss_matches_definition, make_inputs, random_target
 
 

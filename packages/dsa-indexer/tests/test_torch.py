@@ -8,8 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from dsa_indexer_kernels import dense_indexer_kl_loss, indexer_kl_loss, indexer_topk, library
-from dsa_indexer_kernels._shared.testing import (
-    assert_recorded,
+from dsa_indexer_kernels._shared.dev.testing import (
     assert_replays,
     deterministic,
     output_and_gradients,
@@ -80,11 +79,3 @@ def test_the_backward_refuses_deterministic_mode():
     inputs = make_inputs(50, 5, 40, dtype=torch.bfloat16, device="cuda")
     with deterministic(), pytest.raises(RuntimeError, match=r"indexer's backward .* deterministic"):
         run(step, inputs)
-
-
-@pytest.mark.gpu
-@each_op
-@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
-def test_repeated_calls_are_replayed(op, half):
-    inputs = make_inputs(50, 5, 40, dtype=half, device="cuda")
-    assert_recorded(lambda *x: run(op, x), inputs)

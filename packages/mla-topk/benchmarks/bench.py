@@ -11,10 +11,10 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
 from mla_topk_kernels import attention_target, reference, sparse_mla
-from mla_topk_kernels._shared import bench
+from mla_topk_kernels._shared.dev import bench
+from mla_topk_kernels._shared.dev.testing import capture, random_indices
+from mla_topk_kernels._shared.figures import Row
 from mla_topk_kernels._shared.offsets import prepare_key_ranges
-from mla_topk_kernels._shared.report import Row
-from mla_topk_kernels._shared.testing import capture, random_indices
 from mla_topk_kernels.testing import Inputs, make_inputs
 
 TOPK, DIM, DIM_V = 2048, 576, 512

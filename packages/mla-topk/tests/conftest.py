@@ -1,1 +1,1 @@
-from mla_topk_kernels._shared.pytest_hooks import *  # noqa: F403
+from mla_topk_kernels._shared.dev.pytest_hooks import *  # noqa: F403

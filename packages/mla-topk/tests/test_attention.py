@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 
 from mla_topk_kernels import attention_target, dense_attention_target, reference, sparse_mla
 from mla_topk_kernels._shared.accuracy import assert_accurate
+from mla_topk_kernels._shared.dev.testing import HUGE, assert_is_mean
 from mla_topk_kernels._shared.offsets import key_rows, prepare_key_ranges
-from mla_topk_kernels._shared.testing import HUGE, assert_is_mean
 from mla_topk_kernels.testing import assert_matches_definition, make_inputs, results_of
 
 # A softmax over one key has a gradient that cancels to zero in fp32.

@@ -7,7 +7,7 @@ import torch
 
 from mla_topk_kernels import attention_target, sparse_mla
 from mla_topk_kernels._shared.accuracy import get_err_ratio
-from mla_topk_kernels._shared.bench import peak_mib
+from mla_topk_kernels._shared.runtime.card import peak_mib
 from mla_topk_kernels.testing import assert_matches_definition, make_inputs, results_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("release_memory")]
@@ -40,7 +40,7 @@ def test_at_size(heads, topk, dim, dtype):
 
 @pytest.mark.parametrize("heads", [16, 128])
 def test_other_gpus_kernels(heads, monkeypatch):
-    from mla_topk_kernels._shared import tilelang_tools
+    from mla_topk_kernels._shared.gathering import compiling as tilelang_tools
 
     gpu = tilelang_tools.gpu_of(torch.empty(0, device="cuda"))._replace(wgmma=False)
     monkeypatch.setattr(tilelang_tools, "gpu_of", lambda x: gpu)

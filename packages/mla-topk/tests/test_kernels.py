@@ -6,11 +6,11 @@ import sys
 import pytest
 import torch
 
-from mla_topk_kernels._shared.testing import SHARED_MEMORY_LIMIT, subprocess_env
+from mla_topk_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT, subprocess_env
 from mla_topk_kernels.testing import make_inputs
 
 kernels = pytest.importorskip("mla_topk_kernels.kernels")
-tilelang_tools = pytest.importorskip("mla_topk_kernels._shared.tilelang_tools")
+tilelang_tools = pytest.importorskip("mla_topk_kernels._shared.gathering.compiling")
 
 
 @pytest.fixture
@@ -37,6 +37,7 @@ def launch_all(tokens, heads, topk, dim=576, dim_v=512):
     ("arch", "heads", "dim", "dim_v"),
     [
         (90, 128, 576, 512),
+        (90, 64, 512, 512),
         (90, 32, 512, 512),
         (90, 4, 40, 32),
         (80, 64, 576, 512),
@@ -54,8 +55,12 @@ def test_every_kernel_compiles_and_fits(compiler_log, arch, heads, dim, dim_v):
 
 @pytest.mark.compiles
 @pytest.mark.usefixtures("compiler_log")
-def test_the_target_of_two_queries_fits():
-    q, kv, indices, _, lse = make_inputs(4, 64, 8, dtype=torch.bfloat16)
+@pytest.mark.parametrize(
+    ("heads", "dim", "topk"),
+    [(16, 576, 8), (64, 576, 8), (32, 576, 4096), (128, 576, 4096), (256, 512, 8)],
+)
+def test_the_other_targets_fit(heads, dim, topk):
+    q, kv, indices, _, lse = make_inputs(4, heads, topk, dim, dtype=torch.bfloat16)
     with tilelang_tools.compile_only(90) as shared_bytes:
         kernels.target(q, kv, indices, torch.zeros(4, 2, dtype=torch.int32), lse, 0.1, True)
     assert 0 < max(shared_bytes.values()) <= SHARED_MEMORY_LIMIT[90]
@@ -81,7 +86,7 @@ def test_the_cpu_path_needs_no_tilelang():
 
 def test_without_nvcc_the_first_call_names_the_command(tmp_path):
     program = (
-        "from mla_topk_kernels._shared import tilelang_tools as t;"
+        "from mla_topk_kernels._shared.gathering import compiling as t;"
         "from mla_topk_kernels._shared.gathering.plan import plan_kernel;"
         "t.build(plan_kernel, t.Gpu(90, True, 1))"
     )

@@ -9,7 +9,7 @@ import torch
 
 from mla_topk_kernels import MLAConfig, SparseMLA
 from mla_topk_kernels._shared.accuracy import assert_accurate
-from mla_topk_kernels._shared.tiny_models import SIZES, trace_attention
+from mla_topk_kernels._shared.dev.tiny_models import SIZES, trace_attention
 
 YARN = {
     "rope_type": "yarn",

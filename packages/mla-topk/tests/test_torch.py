@@ -8,8 +8,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from mla_topk_kernels import attention_target, dense_attention_target, library, sparse_mla
-from mla_topk_kernels._shared.testing import (
-    assert_recorded,
+from mla_topk_kernels._shared.dev.testing import (
     assert_replays,
     deterministic,
     no_host_sync,
@@ -89,14 +88,3 @@ def test_only_the_backward_refuses_deterministic_mode():
         out, _ = sparse_mla(q.requires_grad_(), kv, indices, dim_v=32)
         with pytest.raises(RuntimeError, match="deterministic implementation"):
             out.sum().backward()
-
-
-@pytest.mark.gpu
-def test_repeated_calls_are_replayed():
-    x, sink = make(100, torch.bfloat16, "cuda"), torch.randn(5, device="cuda")
-    op = partial(step, indices=x.indices, offsets=torch.tensor([0, 20, 85], device="cuda"))
-    assert_recorded(
-        lambda q, kv, sink: results_of(op, x._replace(q=q, kv=kv), sink),
-        [x.q, x.kv, sink],
-        assert_close,
-    )

@@ -15,9 +15,9 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
 from mosaic_kernels import attn_topk, mosaic_attn_func, mosaic_sparse_attn, reference
-from mosaic_kernels._shared import bench
-from mosaic_kernels._shared.report import Row
-from mosaic_kernels._shared.testing import capture, output_and_gradients
+from mosaic_kernels._shared.dev import bench
+from mosaic_kernels._shared.dev.testing import capture, output_and_gradients
+from mosaic_kernels._shared.figures import Row
 from mosaic_kernels.testing import make_inputs, random_blocks
 
 BATCH, RATIO, WINDOW = 2, 4, 1024

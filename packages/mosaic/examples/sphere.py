@@ -22,7 +22,7 @@ from torch import Tensor, nn
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
 from mosaic_kernels import MosaicAttention, MosaicConfig, attn_topk, reference
-from mosaic_kernels._shared.demo.world import World, join_world
+from mosaic_kernels.demo import World, join_world
 
 
 @dataclass(frozen=True)

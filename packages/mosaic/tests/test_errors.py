@@ -36,6 +36,8 @@ CALLS = {
         ("sparse", {"block_indices": INDICES.float()}, TypeError, "block_indices must be torch"),
         ("sparse", {"block_indices": INDICES.to("meta")}, ValueError, "on q's device"),
         ("sparse", {"softmax_scale": float("nan")}, ValueError, "softmax_scale must be finite"),
+        ("sparse", {"softcap": -1}, ValueError, "softcap must be positive and finite"),
+        ("mixed", {"softcap": float("inf")}, ValueError, "softcap must be positive and finite"),
         ("mixed", {"weight_ba_cmp_slc": None}, TypeError, "weight_ba_cmp_slc must be a tensor"),
         ("mixed", {"weight_ba_cmp_slc": [None] * 3}, TypeError, "each of weight_ba_cmp_slc"),
         ("mixed", {"weight_ba_cmp_slc": WEIGHTS[:2]}, ValueError, r"shape \[3, B=2"),

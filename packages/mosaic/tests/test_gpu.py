@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mosaic_kernels import attn_topk, mosaic_attn_func, mosaic_sparse_attn, reference
-from mosaic_kernels._shared.testing import assert_same_but_for_rounding, output_and_gradients
+from mosaic_kernels._shared.dev.testing import assert_same_but_for_rounding, output_and_gradients
 from mosaic_kernels.testing import (
     assert_mixture_matches_definition,
     assert_sparse_matches_definition,

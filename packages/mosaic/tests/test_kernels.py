@@ -2,21 +2,23 @@
 
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
-from mosaic_kernels._shared.testing import SHARED_MEMORY_LIMIT, subprocess_env
+from mosaic_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT, subprocess_env
 from mosaic_kernels.testing import make_inputs, random_blocks
 
 kernels = pytest.importorskip("mosaic_kernels.kernels")
-compiling = pytest.importorskip("mosaic_kernels._shared.compiling")
+compiling = pytest.importorskip("mosaic_kernels._shared.dev.compiling")
+tables = pytest.importorskip("mosaic_kernels._shared.flash.config")
 
 
 def launch_mixture(tokens, heads, dim, block_size):
     inputs, grad_out = make_inputs(1, tokens, heads, dim, dtype=torch.bfloat16)
-    _, *saved = kernels.mixed_forward(*inputs, 256, block_size, 2, True, False, True)
-    kernels.mixed_backward(grad_out, *inputs, saved, 256, block_size)
+    _, *saved = kernels.mixed_forward(*inputs, 256, block_size, 2, True, False, True, 0.1)
+    kernels.mixed_backward(grad_out, *inputs, saved, 256, block_size, 0.1)
 
 
 def launch_selected(tokens, heads, dim, block_size):
@@ -35,10 +37,9 @@ def test_in_the_interpreter(run_pytest):
     [
         (launch_mixture, 90, 64, 128),
         (launch_mixture, 80, 256, 128),
-        (launch_selected, 100, 128, 128),
-        (launch_selected, 90, 64, 48),
-        (launch_selected, 90, 64, 64),
-        *[(launch_selected, 90, dim, size) for dim in (128, 256) for size in (64, 128)],
+        *[(launch_selected, 90, 64, size) for size in (48, 96)],  # tiles of 16 and of 32
+        *[(launch_selected, 90, dim, size) for dim, size in tables.HOPPER],
+        *[(launch_selected, arch, dim, 128) for arch in (80, 100) for dim in tables.PORTABLE],
     ],
 )
 def test_every_config_compiles_and_fits(launch, arch, dim, block_size):
@@ -63,18 +64,12 @@ def test_new_lengths_and_head_counts_compile_nothing():
 
 
 @pytest.mark.parametrize("launch", [launch_mixture, launch_selected])
-def test_the_sums_hold_all_of_a_part_filled_block(launch, monkeypatch):
+def test_the_sums_hold_all_of_a_part_filled_block(launch):
     """The backward adds zeros for the tiles of a listed block that lie past the last token."""
-    rows = []
-    monkeypatch.setattr(
-        "mosaic_kernels._shared.launching.Launcher.__call__",
-        lambda *args, **named: rows.append(
-            named.get("padded") if named.get("inverse_length") else None
-        ),
-    )
-    with compiling.compile_only(90):
+    with compiling.compile_only(90), mock.patch("triton.runtime.JITFunction.run") as run:
         launch(100, 1, 64, 1024)
-    assert [padded for padded in rows if padded] == [1024]
+    listed = [call.kwargs for call in run.call_args_list if call.kwargs.get("inverse_length")]
+    assert [arguments["padded"] for arguments in listed if "padded" in arguments] == [1024]
 
 
 def test_the_cpu_path_needs_no_triton():

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from mosaic_kernels import attn_topk, block_means, mosaic_attn_func, reference
-from mosaic_kernels._shared.testing import assert_op_accurate, nan_filled_buffers
+from mosaic_kernels._shared.dev.testing import assert_op_accurate, nan_filled_buffers
 from mosaic_kernels.testing import assert_mixture_matches_definition, make_inputs
 
 pytestmark = pytest.mark.interpreted
@@ -97,3 +97,17 @@ def test_the_mean_of_a_part_filled_block(device, dtype):
     x = torch.randn(2, 70, 3, 8, dtype=dtype, device=device)
     expected = torch.stack([part.float().mean(1) for part in x.split(32, 1)], 1)
     torch.testing.assert_close(block_means(x, 32), expected)
+
+
+def test_softcap_reaches_every_branch(device, dtype):
+    (q, k, v, weights), grad_out = make_inputs(
+        1, 300, 2, 64, kv_heads=1, dtype=dtype, device=device
+    )
+    inputs = [q + 1, k + 1, v, weights]  # so that the means' scores are large enough to be capped
+    assert_mixture_matches_definition(inputs, grad_out, 100, 64, 2, softcap=5.0)
+    assert_op_accurate(
+        lambda *x: mosaic_attn_func(*x, None, 100, 64, 2, True, softcap=2.0),
+        lambda *x: reference.dense_attn(*x, None, 100, 0.125, 2.0)[0],
+        {"q": q, "k": k, "v": v},
+        grad_out,
+    )

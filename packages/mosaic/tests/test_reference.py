@@ -5,8 +5,8 @@ import torch
 import torch.nn.functional as F
 
 from mosaic_kernels import attn_topk, mosaic_attn_func, mosaic_sparse_attn, reference
-from mosaic_kernels._shared import masked_attention
-from mosaic_kernels._shared.testing import output_and_gradients
+from mosaic_kernels._shared.dev.testing import output_and_gradients
+from mosaic_kernels._shared.references import masked_attention
 from mosaic_kernels.testing import make_inputs, random_blocks
 
 

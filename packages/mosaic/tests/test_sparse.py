@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mosaic_kernels import mosaic_sparse_attn, reference
-from mosaic_kernels._shared.testing import (
+from mosaic_kernels._shared.dev.testing import (
     HUGE,
     assert_is_mean,
     assert_op_accurate,
@@ -114,3 +114,10 @@ def test_huge_equal_scores_give_the_mean(device, dtype, size):
     q = torch.full_like(q, min(size, torch.finfo(dtype).max))
     out = mosaic_sparse_attn(q, q.abs(), v, random_blocks(q, 128, 3), 128)
     assert_is_mean(out[0, :, 0], v[0, :, 0], torch.ones(300, 300))
+
+
+def test_softcap(device, dtype):
+    inputs, grad_out = make_inputs(1, 300, 2, 64, kv_heads=1, dtype=dtype, device=device)
+    indices = random_blocks(inputs[1], 128, 2)
+    out = assert_sparse_matches_definition(inputs, grad_out, indices, 128, softcap=1.0)[0]
+    assert (out - mosaic_sparse_attn(*inputs[:3], indices, 128)).abs().max() > 0.1

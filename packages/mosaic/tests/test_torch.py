@@ -7,8 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from mosaic_kernels import attn_topk, library, mosaic_attn_func, mosaic_sparse_attn
-from mosaic_kernels._shared.testing import (
-    assert_recorded,
+from mosaic_kernels._shared.dev.testing import (
     assert_replays,
     assert_same_but_for_rounding,
     deterministic,
@@ -42,11 +41,11 @@ def test_opcheck(device, dtype, windows):
 @pytest.mark.gpu
 def test_opcheck_of_the_fused_operators():
     inputs, (grad_out, _) = make(150, torch.bfloat16, "cuda")
-    options = 64, 64, 2, True, False, True
+    options = 64, 64, 2, True, False, True, 0.125
     leaves = [x.clone().requires_grad_() for x in inputs]
     torch.library.opcheck(library.mixed_forward, (*leaves, *options))
     _, *saved = library.mixed_forward(*inputs, *options)
-    torch.library.opcheck(library.mixed_backward, (grad_out, *inputs, saved, 64, 64))
+    torch.library.opcheck(library.mixed_backward, (grad_out, *inputs, saved, 64, 64, 0.125))
 
 
 def test_compile_fullgraph(device, dtype):
@@ -100,11 +99,3 @@ def test_a_second_derivative_raises():
     grad_q, *_ = torch.autograd.grad(both_ops(*leaves).sum(), leaves, create_graph=True)
     with pytest.raises(RuntimeError, match="autograd"):
         grad_q.sum().backward()
-
-
-@pytest.mark.interpreted
-def test_repeated_calls_are_replayed(kernel_device, dtype):
-    inputs, grad_out = make(100, dtype, kernel_device)
-    recomputed = partial(checkpoint, both_ops, use_reentrant=False)
-    assert_recorded(lambda *x: output_and_gradients(recomputed, x, grad_out), inputs)
-    assert_recorded(lambda *x: [both_ops(*x)], inputs)

@@ -12,9 +12,9 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
 from qksparse_kernels import hash_sparse_attn, qk_sparse_attn, reference
-from qksparse_kernels._shared import bench
-from qksparse_kernels._shared.report import Row
-from qksparse_kernels._shared.testing import output_and_gradients
+from qksparse_kernels._shared.dev import bench
+from qksparse_kernels._shared.dev.testing import output_and_gradients
+from qksparse_kernels._shared.figures import Row
 from qksparse_kernels.testing import make_inputs, random_buckets, random_masks
 
 BATCH, HEADS, SWEEP_TOKENS = 4, 48, 8192

@@ -1,1 +1,1 @@
-from qksparse_kernels._shared.pytest_hooks import *  # noqa: F403
+from qksparse_kernels._shared.dev.pytest_hooks import *  # noqa: F403

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from qksparse_kernels import hash_sparse_attn, library, qk_sparse_attn, reference
-from qksparse_kernels._shared.testing import (
+from qksparse_kernels._shared.dev.testing import (
     HUGE,
     assert_is_mean,
     assert_op_accurate,
@@ -77,6 +77,13 @@ def assert_sorts(*arguments):
 def test_scales(device, dtype, scale):
     inputs, grad_out = make_inputs(1, 100, 1, 24, dtype=dtype, device=device)
     assert_matches_definition(inputs, grad_out, random_masks(inputs, 0.2), scale=scale)
+
+
+@pytest.mark.parametrize(("softcap", "scale"), [(2.0, None), (50.0, -2.0), (300.0, None)])
+def test_softcap(device, dtype, softcap, scale):
+    inputs, grad_out = make_inputs(1, 200, 2, 64, kv_heads=1, dtype=dtype, device=device)
+    for labels in (random_masks(inputs, 0.2), random_buckets(inputs, 2)):
+        assert_matches_definition(inputs, grad_out, labels, scale=scale, softcap=softcap)
 
 
 def test_very_negative_scores_beside_spare_slots(device, dtype):

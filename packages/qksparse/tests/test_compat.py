@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from qksparse_kernels import compat, hash_sparse_attn, qk_sparse_attn
-from qksparse_kernels._shared.testing import assert_same_but_for_rounding, output_and_gradients
+from qksparse_kernels._shared.dev.testing import assert_same_but_for_rounding, output_and_gradients
 from qksparse_kernels.testing import make_inputs, random_buckets, random_masks
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from qksparse_kernels import hash_sparse_attn, qk_sparse_attn, reference
-from qksparse_kernels._shared.testing import assert_same_but_for_rounding, output_and_gradients
+from qksparse_kernels._shared.dev.testing import assert_same_but_for_rounding, output_and_gradients
 from qksparse_kernels.testing import (
     assert_matches_definition,
     make_inputs,
@@ -28,6 +28,12 @@ def test_every_config(monkeypatch, dim, portable, kv_heads):
     inputs, grad_out = make_inputs(1, 3001, 3, dim, kv_heads=kv_heads, dtype=dtype, device="cuda")
     assert_matches_definition(inputs, grad_out, random_masks(inputs, 0.3))
     assert_matches_definition(inputs, grad_out, random_buckets(inputs, 5), allow_self=False)
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_softcap_in_every_width(dim):
+    inputs, grad_out = make_inputs(1, 3001, 3, dim, **BF16)
+    assert_matches_definition(inputs, grad_out, random_masks(inputs, 0.3), softcap=1.5)
 
 
 def test_many_packed_sequences():

@@ -6,17 +6,18 @@ import sys
 import pytest
 import torch
 
-from qksparse_kernels._shared.testing import SHARED_MEMORY_LIMIT, subprocess_env
+from qksparse_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT, subprocess_env
 from qksparse_kernels.testing import make_inputs, random_buckets
 
 kernels = pytest.importorskip("qksparse_kernels.kernels")
-compiling = pytest.importorskip("qksparse_kernels._shared.compiling")
+compiling = pytest.importorskip("qksparse_kernels._shared.dev.compiling")
+tables = pytest.importorskip("qksparse_kernels._shared.flash.config")
 
 
-def launch_all(tokens, heads, kv_heads, dim, offsets=None, long_runs=False):
+def launch_all(tokens, heads, kv_heads, dim, offsets=None, long_runs=False, softcap=None):
     inputs, grad_out = make_inputs(1, tokens, heads, dim, kv_heads=kv_heads, dtype=torch.bfloat16)
     options = *kernels.sort(*random_buckets(inputs, 4), offsets, False), offsets, True, 0.1
-    options += (long_runs,)
+    options += long_runs, softcap
     kernels.backward(grad_out, *inputs, *kernels.forward(*inputs, *options), *options)
     kernels.lsh(inputs[0], torch.ones(heads, dim, 2))
 
@@ -26,11 +27,10 @@ def test_in_the_interpreter(run_pytest):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize(
-    ("arch", "dim", "kv_heads"),
-    [(90, 64, 2), (90, 128, 1), (90, 256, 2), (80, 256, 1), (100, 24, 2)],
-)
-def test_every_config_compiles_and_fits(arch, dim, kv_heads):
+@pytest.mark.parametrize("arch", SHARED_MEMORY_LIMIT)
+@pytest.mark.parametrize("dim", tables.PORTABLE)
+def test_every_config_compiles_and_fits(arch, dim):
+    kv_heads = 1 if dim == 128 else 2
     with compiling.compile_only(arch) as compiled:
         launch_all(256, 2, kv_heads, dim, torch.tensor([0, 256], dtype=torch.int32))
         launch_all(256, 2, kv_heads, dim, long_runs=True)
@@ -40,6 +40,17 @@ def test_every_config_compiles_and_fits(arch, dim, kv_heads):
         if arch == 90 and dim <= 128 and kernel.name.startswith(("forward", "backward")):
             assert "wgmma" in kernel.asm["ptx"], kernel.name
             assert kernel.registers_and_stack()[1] <= 64, f"{kernel.name} spills"
+
+
+@pytest.mark.compiles
+def test_a_softcap_compiles_and_is_absent_when_unused():
+    with compiling.compile_only(90) as compiled:
+        for softcap in (None, 30.0):
+            launch_all(256, 2, 2, 64, long_runs=True, softcap=softcap)
+    for name in ("forward_kernel", "backward_kernel"):
+        plain, capped = (k.asm["ttgir"] for k in compiled if k.name == name)
+        assert "%softcap" in capped
+        assert "%softcap" not in plain
 
 
 @pytest.mark.compiles

@@ -5,13 +5,13 @@ import torch
 import torch.nn.functional as F
 
 from qksparse_kernels import hash_sparse_attn, qk_sparse_attn, reference
-from qksparse_kernels._shared import masked_attention
-from qksparse_kernels._shared.testing import output_and_gradients
+from qksparse_kernels._shared.dev.testing import output_and_gradients
+from qksparse_kernels._shared.references import masked_attention
 from qksparse_kernels.testing import make_inputs, random_buckets, random_masks
 
 
-@pytest.mark.parametrize("allow_self", [False, True])
-def test_the_definition_matches_loops(allow_self):
+@pytest.mark.parametrize(("allow_self", "softcap"), [(False, None), (True, None), (True, 0.7)])
+def test_the_definition_matches_loops(allow_self, softcap):
     (q, k, v), _ = make_inputs(1, 30, 4, 8, kv_heads=2, dtype=torch.float64)
     q_bucket, k_bucket = random_buckets([q, k], 2, lowest=-1)
     expected = torch.zeros_like(q)
@@ -21,10 +21,11 @@ def test_the_definition_matches_loops(allow_self):
                 own = q_bucket[0, i, h]
                 seen = [j for j in range(start, i + allow_self) if k_bucket[0, j, h // 2] == own]
                 if seen and own >= 0:
-                    p = (0.3 * k[0, seen, h // 2] @ q[0, i, h]).softmax(0)
+                    scores = 0.3 * k[0, seen, h // 2] @ q[0, i, h]
+                    p = (softcap * (scores / softcap).tanh() if softcap else scores).softmax(0)
                     expected[0, i, h] = p @ v[0, seen, h // 2]
     offsets = torch.tensor([0, 11, 11, 27])
-    result = reference.dense_attn(q, k, v, q_bucket, k_bucket, offsets, allow_self, 0.3)
+    result = reference.dense_attn(q, k, v, q_bucket, k_bucket, offsets, allow_self, 0.3, softcap)
     torch.testing.assert_close(result, expected)
 
 

@@ -6,9 +6,8 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from qksparse_kernels import hash_sparse_attn, library, lsh_buckets, qk_sparse_attn
-from qksparse_kernels._shared.testing import (
-    assert_recorded,
+from qksparse_kernels import hash_sparse_attn, library, lsh_buckets, ops, qk_sparse_attn
+from qksparse_kernels._shared.dev.testing import (
     assert_replays,
     assert_same_but_for_rounding,
     deterministic,
@@ -104,9 +103,11 @@ def test_a_second_derivative_raises():
 
 
 @pytest.mark.interpreted
-def test_repeated_calls_are_replayed(kernel_device, dtype):
-    inputs, grad_out = make(100, dtype, kernel_device)
-    offsets = torch.tensor([0, 30, 90], device="cuda") if kernel_device == "cuda" else None
-    op = partial(both_ops, offsets=offsets)
-    assert_recorded(lambda *x: output_and_gradients(op, x, grad_out), inputs)
-    assert_recorded(lambda *x: [op(*x)], inputs)
+def test_an_edit_takes_effect_on_the_next_call(device, dtype, monkeypatch):
+    """A researcher anneals a temperature inside the op, while its arguments stay the same."""
+    inputs, _ = make(40, dtype, device)
+    keep = torch.ones(1, 40, 2, device=device)
+    expected = [qk_sparse_attn(*inputs, keep, keep, scale=1 / step) for step in range(1, 14)]
+    for step, result in enumerate(expected, 1):
+        monkeypatch.setattr(ops.checks, "resolve_scale", lambda *_, step=step: 1 / step)
+        assert torch.equal(qk_sparse_attn(*inputs, keep, keep), result)

@@ -1,9 +1,10 @@
 """What the attention kernel packages have in common.
 
-This source is built into each of them as `_shared`, so several copies can be loaded at once.
-It therefore uses relative imports, keeps no state and registers no operator.
+Each of them has the parts that it uses built in as `_shared`, so several copies can be loaded at
+once. The parts therefore use relative imports, keep no state and register no operator.
 """
 
+from ._former import module_attribute as __getattr__  # noqa: F401
 from .accuracy import assert_accurate, get_abs_err, get_err_ratio
 from .offsets import (
     lengths_from_offsets,
@@ -12,7 +13,7 @@ from .offsets import (
     prepare_token_indices,
 )
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 __all__ = [
     "assert_accurate",

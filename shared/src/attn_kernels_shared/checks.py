@@ -8,11 +8,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .dispatch import precise_dtype
-
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+def precise_dtype(dtype: torch.dtype) -> torch.dtype:
+    """What inputs of this dtype are accumulated in: fp32, or fp64 for fp64."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
 
 
 def check_shape(name: str, x: object, layout: str, **sizes: int) -> None:
@@ -78,7 +81,10 @@ def check_integer(name: str, value: Any, *, least: int) -> int:
 
 
 def check_values(holds: Tensor, message: str, values: Tensor) -> None:
-    """Require `holds` everywhere, without a host sync: raise on the CPU, assert on a device."""
+    """Require `holds` everywhere, without a host sync: raise on the CPU, assert on a device.
+
+    PyTorch's device assertion has no public name.
+    """
     if holds.device.type != "cpu" or torch.compiler.is_compiling():
         torch._assert_async(holds.all(), message)
     elif not holds.all():
@@ -112,6 +118,17 @@ def resolve_scale(name: str, scale: float | None, head_size: int) -> float:
     return float(scale)
 
 
+def check_softcap(softcap: float | None) -> float | None:
+    """Require a cap for the scores, or None."""
+    if softcap is None:
+        return None
+    if not isinstance(softcap, (float, int, Real)):
+        raise TypeError(f"softcap must be a number or None, got {type(softcap).__name__}")
+    if not 0 < softcap < math.inf:
+        raise ValueError(f"softcap must be positive and finite, or None for no cap, got {softcap}")
+    return float(softcap)
+
+
 def to_working_dtype(**tensors: Tensor) -> list[Tensor]:
     """Apply autocast, then require one device and one dtype that this device computes in."""
     check_same_device(**tensors)
@@ -142,6 +159,12 @@ def to_precise_dtype(name: str, x: Tensor, layout: str, q: Tensor, **sizes: int)
     check_dtype(name, x, FLOAT_DTYPES)
     check_same_device(**{"q": q, name: x})
     return x.to(precise_dtype(q.dtype))
+
+
+def prepare_indices(name: str, indices: Tensor) -> Tensor:
+    """Return indices as int32. One too large for that stays out of range instead of wrapping."""
+    check_dtype(name, indices, INDEX_DTYPES)
+    return indices if indices.dtype == torch.int32 else indices.clamp(-1, 2**31 - 1).int()
 
 
 def prepare_qkv(q: Tensor, k: Tensor, v: Tensor, query_name: str = "q") -> list[Tensor]:

@@ -4,8 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from .checks import FLOAT_DTYPES, check_shape
-from .dispatch import precise_dtype
+from .checks import FLOAT_DTYPES, check_shape, precise_dtype
 
 
 class RMSNorm(nn.RMSNorm):

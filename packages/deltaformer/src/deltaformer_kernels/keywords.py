@@ -61,7 +61,8 @@ def offsets_of(
         same = prepare_offsets(offsets, tokens, x.device, "cu_seqlens") == theirs
         checks.check_values(same, "cu_seq_lens_q must equal cu_seqlens", theirs)
         return offsets
-    if batch > 1 or (len(theirs) == 2 and (cached or mask is not None)):  # they restate the rows
+    if batch > 1 or (len(theirs) == 2 and (cached or mask is not None)):
+        # The offsets only mark where each row of the batch starts.
         checks.check_shape("cu_seq_lens_q, for a batch,", theirs, "N", N=batch + 1)
         lengths = theirs.diff()
         kept = tokens if mask is None else (mask != 0).sum(1)

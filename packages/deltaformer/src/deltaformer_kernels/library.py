@@ -1,17 +1,23 @@
-"""The `torch.library` operators behind `ops`. They take checked, normalised arguments."""
+"""The `torch.library` operators behind `ops`. They take checked, normalised arguments.
+
+Each runs the function of its name in `kernels` or in `reference`. The kernels are imported on first
+use, so that the CPU path needs no Triton.
+"""
 
 from typing import Any
 
 from torch import Tensor
+from torch.library import custom_op
 
-from ._shared.checks import check_values
-from ._shared.dispatch import implementation, namespace_of, precise_dtype, runs_triton
-from ._shared.operators import define, with_shortcut
+from . import reference
+from ._shared.checks import check_values, precise_dtype
+from ._shared.runtime.dispatch import for_each_input, namespace_of, running_on, runs_triton
 
 _NAMESPACE = namespace_of(__name__)
 
 
-def _forward(
+@custom_op(f"{_NAMESPACE}::forward", mutates_args=())
+def forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -23,11 +29,17 @@ def _forward(
     keep_a: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """See `reference.forward`. Only the first result carries a gradient."""
-    with implementation(__package__, q, runs_triton(q)) as impl:
-        return impl.forward(q, k, v, beta, offsets, lengths, scale, gated, keep_a)
+    arguments = q, k, v, beta, offsets, lengths, scale, gated, keep_a
+    with running_on(q):
+        if not runs_triton(q):
+            return reference.forward(*arguments)
+        from . import kernels
+
+        return kernels.forward(*arguments)
 
 
-def _backward(
+@custom_op(f"{_NAMESPACE}::backward", mutates_args=())
+def backward(
     grad_out: Tensor,
     q: Tensor,
     k: Tensor,
@@ -41,14 +53,17 @@ def _backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """See `reference.backward`."""
-    with implementation(__package__, q, runs_triton(q)) as impl:
-        return impl.backward(grad_out, q, k, beta, u, a, lse, gate_logit, offsets, lengths, scale)
+    arguments = grad_out, q, k, beta, u, a, lse, gate_logit, offsets, lengths, scale
+    with running_on(q):
+        if not runs_triton(q):
+            return reference.backward(*arguments)
+        from . import kernels
+
+        return kernels.backward(*arguments)
 
 
-forward, backward = define(_NAMESPACE, _forward, _backward)
-
-
-def _decode(
+@custom_op(f"{_NAMESPACE}::decode", mutates_args=("k_cache", "u_cache", "lengths"))
+def decode(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -65,16 +80,18 @@ def _decode(
         check_values(
             needed <= capacity, f"lengths must fit the cache's capacity, {capacity}", needed
         )
-    with implementation(__package__, q, runs_triton(q)) as impl:
-        return impl.decode(q, k, v, beta, counts, k_cache, u_cache, lengths, scale)
+    arguments = q, k, v, beta, counts, k_cache, u_cache, lengths, scale
+    with running_on(q):
+        if not runs_triton(q):
+            return reference.decode(*arguments)
+        from . import kernels
 
-
-(decode,) = define(_NAMESPACE, _decode, mutates=("k_cache", "u_cache", "lengths"))
+        return kernels.decode(*arguments)
 
 
 @forward.register_fake
-def _forward_shapes(q: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    keep_a = args[-1]
+def _forward_shapes(q: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    _k, _v, _beta, _offsets, _lengths, _scale, _gated, keep_a = others
     batch, tokens, heads, _ = q.shape
     stats = (q.new_empty(batch, heads, tokens, dtype=precise_dtype(q.dtype)) for _ in range(2))
     return q.new_empty(q.shape), q.new_empty(q.shape), q.new_empty(q.shape if keep_a else 0), *stats
@@ -82,31 +99,29 @@ def _forward_shapes(q: Tensor, *args: Any) -> tuple[Tensor, ...]:
 
 @backward.register_fake
 def _backward_shapes(
-    grad_out: Tensor, q: Tensor, k: Tensor, beta: Tensor, *args: Any
+    grad_out: Tensor, q: Tensor, k: Tensor, beta: Tensor, *others: Any
 ) -> tuple[Tensor, ...]:
     return tuple(x.new_empty(x.shape) for x in (q, k, k, beta))
 
 
 @decode.register_fake
-def _decode_shapes(q: Tensor, *args: Any) -> Tensor:
+def _decode_shapes(q: Tensor, *others: Any) -> Tensor:
     return q.new_empty(q.shape)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    q, k, _, beta, offsets, lengths, ctx.scale, _, keep_a = inputs
+    q, k, _v, beta, offsets, lengths, ctx.scale, _gated, keep_a = inputs
+    _out, u, a, lse, gate_logit = output
     if not keep_a:
         raise ValueError("keep_a must be True when an input requires a gradient, got False")
-    ctx.save_for_backward(q, k, beta, *output[1:], offsets, lengths)
-    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(q, k, beta, u, a, lse, gate_logit, offsets, lengths)
+    ctx.mark_non_differentiable(u, a, lse, gate_logit)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
-    if grad_out is None:
-        return (None,) * 9
-    return *_call_backward(grad_out, *ctx.saved_tensors, ctx.scale), None, None, None, None, None
+    grads = [] if grad_out is None else backward(grad_out, *ctx.saved_tensors, ctx.scale)
+    return for_each_input(ctx, grads)
 
 
-call_forward = with_shortcut(forward, _forward, _save, _differentiate)
-call_decode = with_shortcut(decode, _decode)
-_call_backward = with_shortcut(backward, _backward)
+forward.register_autograd(_differentiate, setup_context=_save)

@@ -1,18 +1,32 @@
 """The public functions: they check their arguments, then call the operators of `library`."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from . import library
 from ._shared import checks
-from ._shared.masks import Compaction
 from ._shared.offsets import prepare_cu_seqlens
-from ._shared.replay import replayed
-from ._shared.sharding import over_heads
+from ._shared.runtime.sharding import over_heads
 from .cache import DeltaFormerCache
+from .masks import Compaction
 
 
-@replayed
+class _Prepared(NamedTuple):
+    """Checked inputs, with each row's kept tokens first."""
+
+    tensors: list[Tensor]  # q, k, v and β
+    order: Compaction | None
+    lengths: Tensor | None
+    scale: float
+    training: bool
+
+    def restore(self, out: Tensor) -> Tensor:
+        """Put a result in the caller's order."""
+        return out if self.order is None else self.order.undo(out)
+
+
 def _prepare(
     query_name: str,
     q: Tensor,
@@ -21,8 +35,7 @@ def _prepare(
     beta: Tensor | None,
     attention_mask: Tensor | None,
     scale: float | None,
-) -> tuple[list[Tensor], Compaction | None, float]:
-    """Check the inputs. Return q, k, v and β with kept tokens first, that order, and the scale."""
+) -> _Prepared:
     q, k, v = checks.prepare_qkv(q, k, v, query_name)
     batch, tokens, heads, dim = q.shape
     if beta is None:
@@ -33,24 +46,12 @@ def _prepare(
         checks.check_mask("attention_mask", attention_mask, "B T", B=batch, T=tokens)
     checks.check_same_device(k=k, beta=beta, attention_mask=attention_mask)
     q, scale = checks.with_positive_scale(q, checks.resolve_scale("scale", scale, dim))
+    tensors = [q, k, v, beta]
+    training = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     if attention_mask is None:
-        return [q, k, v, beta], None, scale
+        return _Prepared(tensors, None, None, scale, training)
     order = Compaction(attention_mask)
-    return [order.apply(x) for x in (q, k, v, beta)], order, scale
-
-
-def _forward(
-    inputs: list[Tensor],
-    order: Compaction | None,
-    offsets: Tensor | None,
-    scale: float,
-    gated: bool,
-) -> tuple[Tensor, Tensor]:
-    """Return the output in the caller's order, and u in the inputs'."""
-    training = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
-    lengths = None if order is None else order.lengths
-    out, u, *_ = library.call_forward(*inputs, offsets, lengths, scale, gated, training)
-    return out if order is None else order.undo(out), u
+    return _Prepared([order.apply(x) for x in tensors], order, order.lengths, scale, training)
 
 
 def check_packing(
@@ -62,7 +63,6 @@ def check_packing(
     return prepare_cu_seqlens(cu_seqlens, x)
 
 
-@replayed
 @over_heads(2, q=2, k=2, v=2, beta=2)
 def deltaformer_attn(
     q: Tensor,
@@ -101,12 +101,14 @@ def deltaformer_attn(
         TypeError, ValueError: For a wrong shape, dtype or device, or for both a mask and offsets.
             Offsets that fall or overshoot raise on the CPU and trip an assertion on CUDA.
     """
-    inputs, order, scale = _prepare("q", q, k, v, beta, attention_mask, scale)
+    x = _prepare("q", q, k, v, beta, attention_mask, scale)
     offsets = check_packing(q, attention_mask, cu_seqlens)
-    return _forward(inputs, order, offsets, scale, gated=True)[0]
+    out, *_ = library.forward(
+        *x.tensors, offsets, x.lengths, x.scale, gated=True, keep_a=x.training
+    )
+    return x.restore(out)
 
 
-@replayed
 @over_heads(2, w=2, k=2, v=2, beta=2)
 def deltaformer_values(
     w: Tensor,
@@ -125,9 +127,12 @@ def deltaformer_values(
     Read them with any query and any attention. `w = k` is the key-key variant. `w` has the shape
     of q; the other arguments, padding and errors are those of `deltaformer_attn`.
     """
-    inputs, order, scale = _prepare("w", w, k, v, beta, attention_mask, scale)
+    x = _prepare("w", w, k, v, beta, attention_mask, scale)
     offsets = check_packing(w, attention_mask, cu_seqlens)
-    return _forward(inputs, order, offsets, scale, gated=False)[0]
+    out, *_ = library.forward(
+        *x.tensors, offsets, x.lengths, x.scale, gated=False, keep_a=x.training
+    )
+    return x.restore(out)
 
 
 @over_heads(2, q=2, k=2, v=2, beta=2)
@@ -164,16 +169,18 @@ def deltaformer_decode(
     """
     if not isinstance(cache, DeltaFormerCache):
         raise TypeError(f"cache must be a DeltaFormerCache, got {type(cache).__name__}")
-    inputs, order, scale = _prepare("q", q, k, v, beta, attention_mask, scale)
-    counts = None if order is None else order.lengths
+    x = _prepare("q", q, k, v, beta, attention_mask, scale)
+    q, k, *_ = x.tensors
     if layer_idx not in cache.layers:
         if cache.capacity is not None and q.shape[1] > cache.capacity:
             raise ValueError(
                 f"the prompt must fit the cache's capacity, {cache.capacity}, got T={q.shape[1]}"
             )
-        out, u = _forward(inputs, order, None, scale, gated=True)
-        cache.start(layer_idx, inputs[1], u, counts)
-        return out
-    layer = cache.reserve(layer_idx, inputs[0], inputs[1])
-    out = library.call_decode(*inputs, counts, layer.k, layer.u, layer.lengths, scale)
-    return out if order is None else order.undo(out)
+        out, u, *_ = library.forward(
+            *x.tensors, None, x.lengths, x.scale, gated=True, keep_a=x.training
+        )
+        cache.start(layer_idx, k, u, x.lengths)
+    else:
+        layer = cache.reserve(layer_idx, q, k)
+        out = library.decode(*x.tensors, x.lengths, layer.k, layer.u, layer.lengths, x.scale)
+    return x.restore(out)

@@ -14,7 +14,7 @@ from einops import rearrange, reduce, repeat
 from torch import Tensor
 from torch.linalg import solve_triangular, vecdot
 
-from ._shared.dispatch import precise_dtype
+from ._shared.checks import precise_dtype
 
 _CHUNK_SCORES = 2**24  # the most scores that a chunk of queries should hold
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import reference
-from ._shared.testing import assert_op_accurate, random_qkv
+from ._shared.dev.testing import assert_op_accurate, random_qkv
 from .ops import deltaformer_attn, deltaformer_values
 
 

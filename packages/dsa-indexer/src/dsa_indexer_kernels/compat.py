@@ -30,5 +30,7 @@ def indexer_bwd_interface(
         visible = ranges.diff(dim=1)
         grad_scores = torch.where((indices >= 0) & (indices < visible), grad_scores, 0)
     ones = grad_scores.new_ones(q.shape[0])
-    grads = library.call_backward(grad_scores, ones, q, weights, padded_k, indices, ranges, scale)
-    return grads[0], grads[1].to(weights.dtype), grads[2][: k.shape[0]].to(k.dtype)
+    grad_q, grad_weights, grad_k = library.backward(
+        grad_scores, ones, q, weights, padded_k, indices, ranges, scale
+    )
+    return grad_q, grad_weights.to(weights.dtype), grad_k[: k.shape[0]].to(k.dtype)

@@ -5,7 +5,6 @@ from torch import Tensor
 
 from ._shared import checks
 from ._shared.offsets import prepare_key_ranges, with_a_row
-from ._shared.replay import replayed
 
 MAX_HEADS = 128
 
@@ -22,7 +21,6 @@ def check_shapes(q: Tensor, weights: Tensor, k: Tensor) -> None:
         raise ValueError(f"q must have from 1 to {MAX_HEADS} heads, got {heads}")
 
 
-@replayed
 def prepare(
     q: Tensor,
     weights: Tensor,

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ._shared import checks
-from ._shared.dispatch import precise_dtype
+from ._shared.checks import precise_dtype
 from ._shared.layers import is_plain_linear, rotate, split_rope
 from .ops import indexer_topk
 

@@ -1,18 +1,24 @@
-"""The `torch.library` operators behind `ops`. They take checked, normalised arguments."""
+"""The `torch.library` operators behind `ops`. They take checked, normalised arguments.
+
+Each runs the function of its name in `kernels` or in `reference`. The kernels are imported on first
+use, so that the CPU path needs no Triton or TileLang.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.library import custom_op
 
-from ._shared.dispatch import implementation, namespace_of, precise_dtype
-from ._shared.operators import define, with_shortcut
-from .reference import rotated_size
+from . import reference
+from ._shared.checks import precise_dtype
+from ._shared.runtime.dispatch import for_each_input, namespace_of, running_on
 
 _NAMESPACE = namespace_of(__name__)
 
 
-def _topk(
+@custom_op(f"{_NAMESPACE}::topk", mutates_args=())
+def topk(
     q: Tensor,
     weights: Tensor,
     k: Tensor,
@@ -22,11 +28,17 @@ def _topk(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     """See `reference.topk`."""
-    with implementation(__package__, q, q.is_cuda and len(q) * len(k) * count > 0) as impl:
-        return impl.topk(q, weights, k, k_scale, key_ranges, count, scale)
+    arguments = q, weights, k, k_scale, key_ranges, count, scale
+    with running_on(q):
+        if not (q.is_cuda and q.shape[0] and k.shape[0] and count):
+            return reference.topk(*arguments)
+        from . import kernels
+
+        return kernels.topk(*arguments)
 
 
-def _kl_loss(
+@custom_op(f"{_NAMESPACE}::kl_loss", mutates_args=())
+def kl_loss(
     q: Tensor,
     weights: Tensor,
     k: Tensor,
@@ -37,11 +49,17 @@ def _kl_loss(
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     """See `reference.kl_loss`. Only the first result carries a gradient."""
-    with implementation(__package__, q, q.is_cuda and indices.numel() > 0) as impl:
-        return impl.kl_loss(q, weights, k, indices, key_ranges, target, probs, scale)
+    arguments = q, weights, k, indices, key_ranges, target, probs, scale
+    with running_on(q):
+        if not (q.is_cuda and indices.numel()):
+            return reference.kl_loss(*arguments)
+        from . import kernels
+
+        return kernels.kl_loss(*arguments)
 
 
-def _backward(
+@custom_op(f"{_NAMESPACE}::backward", mutates_args=())
+def backward(
     grad_scores: Tensor,
     row_factor: Tensor,
     q: Tensor,
@@ -52,60 +70,69 @@ def _backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `reference.backward`."""
-    with implementation(__package__, q, q.is_cuda and indices.numel() > 0) as impl:
-        return impl.backward(grad_scores, row_factor, q, weights, k, indices, key_ranges, scale)
+    arguments = grad_scores, row_factor, q, weights, k, indices, key_ranges, scale
+    with running_on(q):
+        if not (q.is_cuda and indices.numel()):
+            return reference.backward(*arguments)
+        from . import kernels
+
+        return kernels.backward(*arguments)
 
 
-def _quantize(x: Tensor, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
+@custom_op(f"{_NAMESPACE}::quantize", mutates_args=())
+def quantize(x: Tensor, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
     """See `reference.quantize`."""
-    with implementation(__package__, x, x.is_cuda and x.numel() > 0) as impl:
-        return impl.quantize(x, ue8m0)
+    with running_on(x):
+        if not (x.is_cuda and x.numel()):
+            return reference.quantize(x, ue8m0)
+        from . import kernels
 
-
-topk, kl_loss, backward, quantize = define(_NAMESPACE, _topk, _kl_loss, _backward, _quantize)
+        return kernels.quantize(x, ue8m0)
 
 
 @topk.register_fake
-def _topk_shapes(q: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    shape = q.shape[0], args[-2]
+def _topk_shapes(q: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    _weights, _k, _k_scale, _key_ranges, count, _scale = others
+    shape = q.shape[0], count
     return q.new_empty(shape, dtype=torch.int32), q.new_empty(shape, dtype=precise_dtype(q.dtype))
 
 
 @kl_loss.register_fake
-def _loss_shapes(q: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    target = args[-3]
+def _loss_shapes(q: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    _weights, _k, _indices, _key_ranges, target, _probs, _scale = others
     return target.new_empty(q.shape[0]), target.new_empty(target.shape)
 
 
 @backward.register_fake
 def _backward_shapes(
-    grad_scores: Tensor, row_factor: Tensor, q: Tensor, weights: Tensor, k: Tensor, *args: Any
+    grad_scores: Tensor, row_factor: Tensor, q: Tensor, weights: Tensor, k: Tensor, *others: Any
 ) -> tuple[Tensor, ...]:
     return q.new_empty(q.shape), *(grad_scores.new_empty(x.shape) for x in (weights, k))
 
 
 @quantize.register_fake
 def _quantize_shapes(x: Tensor, ue8m0: bool = False) -> tuple[Tensor, ...]:
-    rounded = x.new_empty(*x.shape[:-1], rotated_size(int(x.shape[-1])), dtype=torch.float8_e4m3fn)
+    width = reference.rotated_size(int(x.shape[-1]))
+    rounded = x.new_empty(*x.shape[:-1], width, dtype=torch.float8_e4m3fn)
     return rounded, x.new_empty(x.shape[:-1], dtype=torch.float32)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    ctx.scale = inputs[-1]
-    ctx.save_for_backward(output[1], *inputs[:5])
-    ctx.mark_non_differentiable(output[1])
+    q, weights, k, indices, key_ranges, _target, _probs, ctx.scale = inputs
+    _loss, grad_scores = output
+    ctx.save_for_backward(grad_scores, q, weights, k, indices, key_ranges)
+    ctx.mark_non_differentiable(grad_scores)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad_loss: Tensor | None, unused: None) -> tuple[Tensor | None, ...]:
     if grad_loss is None:
-        return (None,) * 8
-    grad_scores, *inputs = ctx.saved_tensors
-    grads = call_backward(grad_scores, grad_loss, *inputs, ctx.scale)
-    return *(grad.to(x.dtype) for grad, x in zip(grads, inputs[:3], strict=True)), *[None] * 5
+        return for_each_input(ctx, [])
+    grad_scores, q, weights, k, indices, key_ranges = ctx.saved_tensors
+    grad_q, grad_weights, grad_k = backward(
+        grad_scores, grad_loss, q, weights, k, indices, key_ranges, ctx.scale
+    )
+    return for_each_input(ctx, [grad_q, grad_weights.to(weights.dtype), grad_k.to(k.dtype)])
 
 
-call_topk = with_shortcut(topk, _topk)
-call_kl_loss = with_shortcut(kl_loss, _kl_loss, _save, _differentiate)
-call_backward = with_shortcut(backward, _backward)
-call_quantize = with_shortcut(quantize, _quantize)
+kl_loss.register_autograd(_differentiate, setup_context=_save)

@@ -6,14 +6,12 @@ from torch import Tensor
 from . import inputs, library
 from ._shared import checks
 from ._shared.offsets import prepare_key_ranges, prepare_slots
-from ._shared.replay import replayed
-from ._shared.sharding import over_heads
+from ._shared.runtime.sharding import over_heads
 
 MAX_TOPK = 8192  # the chosen keys wait in shared memory
 
 
 @torch.no_grad()
-@replayed
 @over_heads((-2, -1), x=-2)
 def quantize_fp8(x: Tensor, *, scale_fmt: str | None = None) -> tuple[Tensor, Tensor]:
     """Rotate each row of `x` `[...,D]` by a Hadamard matrix, and round it to e4m3.
@@ -38,11 +36,10 @@ def quantize_fp8(x: Tensor, *, scale_fmt: str | None = None) -> tuple[Tensor, Te
     checks.check_head_size("x", x)
     inputs.check_fp8("x", x)
     inputs.check_scale_fmt(scale_fmt)
-    return library.call_quantize(*checks.to_working_dtype(x=x), scale_fmt == "ue8m0")
+    return library.quantize(*checks.to_working_dtype(x=x), scale_fmt == "ue8m0")
 
 
 @torch.no_grad()
-@replayed
 @over_heads(None)
 def indexer_topk(
     q: Tensor,
@@ -116,10 +113,9 @@ def indexer_topk(
             raise ValueError(f"sm_scale must be positive when q and k are in FP8, got {scale}")
     if q_scale is not None and k_scale is not None:
         weights, k_scale = weights * q_scale.float(), k_scale.float()
-    return library.call_topk(q, weights, k, k_scale, ranges, topk, scale)
+    return library.topk(q, weights, k, k_scale, ranges, topk, scale)
 
 
-@replayed
 @over_heads(None)
 def indexer_kl_loss(
     q: Tensor,
@@ -160,7 +156,7 @@ def indexer_kl_loss(
     indices = prepare_slots("indices", indices, q)
     target = inputs.per_slot("target", target, indices, q)
     probs = None if probs is None else inputs.per_slot("probs", probs, indices, q)
-    loss, _ = library.call_kl_loss(q, weights, k, indices, ranges, target, probs, scale)
+    loss, _ = library.kl_loss(q, weights, k, indices, ranges, target, probs, scale)
     if reduction == "none":
         return loss
     return loss.sum() / max(1, q.shape[0]) if reduction == "mean" else loss.sum()

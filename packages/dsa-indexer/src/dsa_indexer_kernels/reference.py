@@ -12,11 +12,10 @@ import torch.nn.functional as F
 from einops import einsum
 from torch import Tensor
 
-from ._shared.checks import warn
-from ._shared.dispatch import precise_dtype
+from ._shared.checks import precise_dtype, warn
 from ._shared.offsets import has_repeats, key_rows, without_spare_slots
-from ._shared.sizes import power_of_two
-from ._shared.ties import first_equal
+from ._shared.references.ties import first_equal
+from ._shared.runtime.sizes import power_of_two
 
 _CHUNK_ELEMENTS = 2**24  # the most that a chunk's intermediates should hold
 E4M3_MAX = 448.0

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from . import reference
 from ._shared.accuracy import assert_accurate
-from ._shared.dispatch import precise_dtype
+from ._shared.checks import precise_dtype
+from ._shared.dev.testing import nan_filled_buffers, output_and_gradients
 from ._shared.offsets import key_rows, prepare_key_ranges
-from ._shared.testing import nan_filled_buffers, output_and_gradients
 from .ops import indexer_kl_loss, indexer_topk
 
 

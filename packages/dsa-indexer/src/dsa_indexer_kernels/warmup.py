@@ -7,20 +7,17 @@ import torch
 from torch import Tensor
 
 from . import inputs, library
-from ._shared.checks import check_integer
-from ._shared.dispatch import precise_dtype
-from ._shared.replay import replayed
-from ._shared.sharding import over_heads, whole
+from ._shared.checks import check_integer, precise_dtype
+from ._shared.runtime.sharding import over_heads, whole
 
 
 class _KnownGradients(torch.autograd.Function):
     """Attach gradients that are already computed to a scalar."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, *tensors: Tensor) -> Tensor:
-        """`tensors` are q, weights and k, then their gradients."""
-        ctx.save_for_backward(*tensors[3:])
-        ctx.dtypes = [x.dtype for x in tensors[:3]]
+    def forward(ctx: Any, loss: Tensor, grads: tuple[Tensor, ...], *leaves: Tensor) -> Tensor:
+        ctx.save_for_backward(*grads)
+        ctx.dtypes = [x.dtype for x in leaves]
         return loss.clone()
 
     @staticmethod
@@ -29,31 +26,7 @@ class _KnownGradients(torch.autograd.Function):
             raise RuntimeError("dense_indexer_kl_loss has no second derivative")
         # With a dimension of its own, a large fp32 loss scale is not first rounded to fp16.
         pairs = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
-        return None, *[(x * grad[None]).to(dtype) for x, dtype in pairs], None, None, None
-
-
-@replayed
-def _of_slice(
-    q: Tensor,
-    weights: Tensor,
-    k: Tensor,
-    ranges: Tensor,
-    part: slice,
-    target: Tensor,
-    keys: int,
-    scale: float,
-    training: bool,
-) -> tuple[Tensor, ...]:
-    """A slice's loss and, in training, its gradients. `keys` is S, before any `with_a_row`."""
-    every_key = torch.arange(keys, dtype=torch.int32, device=k.device)
-    indices = every_key.expand(part.stop - part.start, -1)
-    target = inputs.per_slot("target's result", target, indices, q)
-    arguments = q[part], weights[part], k, indices, ranges[part]
-    losses, grad_scores = library.call_kl_loss(*arguments, target, None, scale)
-    if not training:
-        return (losses.sum(),)
-    grads = library.call_backward(grad_scores, torch.ones_like(losses), *arguments, scale)
-    return losses.sum(), *grads
+        return None, None, *[(x * grad[None]).to(dtype) for x, dtype in pairs]
 
 
 @over_heads(None)
@@ -103,15 +76,22 @@ def dense_indexer_kl_loss(
         if training:
             grad_q = torch.empty_like(q)
             grad_weights, grad_k = (x.new_zeros(x.shape, dtype=precise) for x in (weights, k))
+        every_key = torch.arange(keys, dtype=torch.int32, device=k.device)
         for first in range(0, tokens, slice_size):
             part = slice(first, min(first + slice_size, tokens))
-            wanted = whole(target(part))
-            own, *grads = _of_slice(q, weights, k, ranges, part, wanted, keys, scale, training)
-            loss = own if loss is None else loss.add_(own)
+            indices = every_key.expand(part.stop - first, -1)
+            wanted = inputs.per_slot("target's result", whole(target(part)), indices, q)
+            own = q[part], weights[part], k, indices, ranges[part]
+            losses, grad_scores = library.kl_loss(*own, wanted, None, scale)
+            loss = losses.sum() if loss is None else loss.add_(losses.sum())
             if training:
-                grad_q[part], grad_weights[part] = grads[:2]
-                grad_k += grads[2]
+                ones = torch.ones_like(losses)
+                grad_q[part], grad_weights[part], own_k = library.backward(
+                    grad_scores, ones, *own, scale
+                )
+                grad_k += own_k
+            del wanted, grad_scores  # so that the next slice can take their memory
         loss = q.new_zeros((), dtype=precise) if loss is None else loss
     if training:
-        loss = _KnownGradients.apply(loss, q, weights, k, grad_q, grad_weights, grad_k)
+        loss = _KnownGradients.apply(loss, (grad_q, grad_weights, grad_k), q, weights, k)
     return loss / max(1, tokens) if reduction == "mean" else loss

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ._shared import checks
 from ._shared.layers import is_plain_linear
-from ._shared.sharding import local_heads
+from ._shared.runtime.sharding import local_heads
 
 _UNIT = 16  # the identity's rows are about as long as a latent, so a bias does not round them away
 _SAMPLES = 8

@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
+from . import library
 from ._shared import checks
-from .ops import attend_with_statistics, attention_target
+from .ops import attention_target, prepare_forward
 
 
 def sparse_mla_topk_reducesum_interface(
@@ -57,7 +58,7 @@ def flash_mla_sparse_fwd(
         slots = torch.arange(indices.shape[1], device=indices.device)
         indices = torch.where(slots < topk_length[:, None], indices, -1)
     everything = (torch.arange(2, device=q.device) * kv.shape[0]).expand(q.shape[0], 2)
-    out, _, lse, max_logits = attend_with_statistics(
-        q, kv[:, 0], indices, None, everything, attn_sink, d_v, sm_scale
+    out, _, lse, max_logits = library.forward(
+        *prepare_forward(q, kv[:, 0], indices, None, everything, attn_sink, d_v, sm_scale)
     )
     return out, max_logits, lse.masked_fill(lse.isneginf(), math.inf)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ._shared import checks
 from ._shared.layers import RMSNorm, rotate, split_rope
-from ._shared.sharding import is_dtensor, local_heads, summed, with_summed_gradient
+from ._shared.runtime.sharding import is_dtensor, local_heads, summed, with_summed_gradient
 from .absorbing import affine_map
 from .ops import attention_target, every_key, sparse_mla
 from .reference import normalized

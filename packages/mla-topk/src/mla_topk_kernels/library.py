@@ -1,17 +1,24 @@
-"""The `torch.library` operators behind `ops`. They take checked, normalised arguments."""
+"""The `torch.library` operators behind `ops`. They take checked, normalised arguments.
+
+Each runs the function of its name in `kernels` or in `reference`. The kernels are imported on first
+use, so that the CPU path needs no TileLang.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.library import custom_op
 
-from ._shared.dispatch import implementation, namespace_of, precise_dtype
-from ._shared.operators import define, with_shortcut
+from . import reference
+from ._shared.checks import precise_dtype
+from ._shared.runtime.dispatch import for_each_input, namespace_of, running_on
 
 _NAMESPACE = namespace_of(__name__)
 
 
-def _forward(
+@custom_op(f"{_NAMESPACE}::forward", mutates_args=())
+def forward(
     q: Tensor,
     kv: Tensor,
     indices: Tensor,
@@ -22,11 +29,17 @@ def _forward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """See `reference.forward`. Only `out` and `lse` carry a gradient."""
-    with implementation(__package__, q, q.is_cuda and indices.numel() > 0) as impl:
-        return impl.forward(q, kv, indices, key_ranges, sink, dim_v, scale)
+    arguments = q, kv, indices, key_ranges, sink, dim_v, scale
+    with running_on(q):
+        if not (q.is_cuda and indices.numel()):
+            return reference.forward(*arguments)
+        from . import kernels
+
+        return kernels.forward(*arguments)
 
 
-def _backward(
+@custom_op(f"{_NAMESPACE}::backward", mutates_args=())
+def backward(
     grad_out: Tensor,
     grad_lse: Tensor,
     q: Tensor,
@@ -39,13 +52,17 @@ def _backward(
     with_mass: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """See `reference.backward`."""
-    with implementation(__package__, q, q.is_cuda and indices.numel() > 0) as impl:
-        return impl.backward(
-            grad_out, grad_lse, q, kv, indices, key_ranges, out, lse, scale, with_mass
-        )
+    arguments = grad_out, grad_lse, q, kv, indices, key_ranges, out, lse, scale, with_mass
+    with running_on(q):
+        if not (q.is_cuda and indices.numel()):
+            return reference.backward(*arguments)
+        from . import kernels
+
+        return kernels.backward(*arguments)
 
 
-def _target(
+@custom_op(f"{_NAMESPACE}::target", mutates_args=())
+def target(
     q: Tensor,
     kv: Tensor,
     indices: Tensor,
@@ -55,11 +72,13 @@ def _target(
     normalize: bool,
 ) -> Tensor:
     """See `reference.target`."""
-    with implementation(__package__, q, q.is_cuda and indices.numel() > 0) as impl:
-        return impl.target(q, kv, indices, key_ranges, lse, scale, normalize)
+    arguments = q, kv, indices, key_ranges, lse, scale, normalize
+    with running_on(q):
+        if not (q.is_cuda and indices.numel()):
+            return reference.target(*arguments)
+        from . import kernels
 
-
-forward, backward, target = define(_NAMESPACE, _forward, _backward, _target)
+        return kernels.target(*arguments)
 
 
 def _per_head(q: Tensor) -> Tensor:
@@ -67,30 +86,29 @@ def _per_head(q: Tensor) -> Tensor:
 
 
 @forward.register_fake
-def _forward_shapes(q: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    dim_v = args[-2]
+def _forward_shapes(q: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    _kv, _indices, _key_ranges, _sink, _target_probe, dim_v, _scale = others
     return q.new_empty(*q.shape[:2], dim_v), _per_head(q), _per_head(q), _per_head(q)
 
 
 @backward.register_fake
-def _backward_shapes(
-    grad_out: Tensor, grad_lse: Tensor, q: Tensor, kv: Tensor, indices: Tensor, *args: Any
-) -> tuple[Tensor, ...]:
-    with_mass = args[-1]
+def _backward_shapes(grad_out: Tensor, grad_lse: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    q, kv, indices, _key_ranges, _out, _lse, _scale, with_mass = others
     mass = grad_lse.new_empty(indices.shape if with_mass else 0)
     return q.new_empty(q.shape), kv.new_empty(kv.shape), _per_head(q), mass
 
 
 @target.register_fake
-def _target_shapes(q: Tensor, kv: Tensor, indices: Tensor, *args: Any) -> Tensor:
+def _target_shapes(q: Tensor, kv: Tensor, indices: Tensor, *others: Any) -> Tensor:
     return q.new_empty(indices.shape, dtype=precise_dtype(q.dtype))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    q, kv, indices, key_ranges, sink, target_probe, _, ctx.scale = inputs
+    q, kv, indices, key_ranges, sink, target_probe, _dim_v, ctx.scale = inputs
+    out, lse, keys_lse, max_logits = output
     ctx.with_mass = target_probe is not None
-    ctx.save_for_backward(q, kv, indices, key_ranges, *output[:2], sink)
-    ctx.mark_non_differentiable(*output[2:])
+    ctx.save_for_backward(q, kv, indices, key_ranges, out, lse, sink)
+    ctx.mark_non_differentiable(keys_lse, max_logits)
     ctx.set_materialize_grads(False)
 
 
@@ -100,15 +118,14 @@ def _differentiate(
     *saved, out, lse, sink = ctx.saved_tensors
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     grad_lse = torch.zeros_like(lse) if grad_lse is None else grad_lse
-    grad_q, grad_kv, delta, mass = _call_backward(
+    grad_q, grad_kv, delta, mass = backward(
         grad_out, grad_lse, *saved, out, lse, ctx.scale, ctx.with_mass
     )
     grad_sink = None
     if sink is not None:  # it is a key whose value is zero
         grad_sink = -torch.where(lse.isfinite(), (sink - lse).exp() * delta, 0).sum(0)
-    return grad_q, grad_kv, None, None, grad_sink, mass if ctx.with_mass else None, None, None
+    grads = grad_q, grad_kv, None, None, grad_sink, mass if ctx.with_mass else None
+    return for_each_input(ctx, grads)
 
 
-call_forward = with_shortcut(forward, _forward, _save, _differentiate)
-call_target = with_shortcut(target, _target)
-_call_backward = with_shortcut(backward, _backward)
+forward.register_autograd(_differentiate, setup_context=_save)

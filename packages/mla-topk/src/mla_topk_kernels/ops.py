@@ -1,14 +1,15 @@
 """The public functions: they check their arguments, then call the operators of `library`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from . import library, reference
 from ._shared import checks
-from ._shared.dispatch import precise_dtype
+from ._shared.checks import precise_dtype
 from ._shared.offsets import prepare_key_ranges, prepare_slots, with_a_row
-from ._shared.replay import replayed
-from ._shared.sharding import SUMMED, is_dtensor, over_heads
+from ._shared.runtime.sharding import SUMMED, is_dtensor, over_heads
 
 MAX_DIM = 576  # q and two tiles of this width fill Hopper's shared memory
 
@@ -55,9 +56,7 @@ def _per_head(name: str, x: Tensor, layout: str, q: Tensor) -> Tensor:
     return checks.to_precise_dtype(name, x, layout, q, T=q.shape[0], H=q.shape[1])
 
 
-@replayed
-@over_heads(1, q=1, sink=0)
-def attend_with_statistics(
+def prepare_forward(
     q: Tensor,
     kv: Tensor,
     indices: Tensor,
@@ -67,25 +66,26 @@ def attend_with_statistics(
     dim_v: int,
     sm_scale: float | None,
     target_probe: Tensor | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`sparse_mla`, and also each row's lse and largest score without the sink."""
-    inputs, scale = _prepare(q, kv, indices, offsets, key_ranges, sm_scale)
+) -> tuple[Any, ...]:
+    """Check the arguments of `sparse_mla`, and return those of `library.forward`."""
+    (q, kv, indices, key_ranges), scale = _prepare(q, kv, indices, offsets, key_ranges, sm_scale)
     dim_v = checks.check_integer("dim_v", dim_v, least=1)
     if dim_v > q.shape[2] or (q.is_cuda and dim_v % 8):
         raise ValueError(
             f"dim_v must be from 1 to D={q.shape[2]}, and a multiple of 8 on CUDA, got {dim_v}"
         )
     if sink is not None:
-        sink = _per_head("sink", sink, "H", inputs[0])
+        sink = _per_head("sink", sink, "H", q)
     if target_probe is not None:
         checks.check_shape("target_probe", target_probe, "T K", T=q.shape[0], K=indices.shape[1])
         checks.check_dtype("target_probe", target_probe, (precise_dtype(q.dtype),))
         checks.check_same_device(q=q, target_probe=target_probe)
         if torch.is_grad_enabled() and not target_probe.requires_grad:
             raise ValueError("target_probe must require a gradient, got one that does not")
-    return library.call_forward(*inputs, sink, target_probe, dim_v, scale)
+    return q, kv, indices, key_ranges, sink, target_probe, dim_v, scale
 
 
+@over_heads(1, q=1, sink=0)
 def sparse_mla(
     q: Tensor,
     kv: Tensor,
@@ -131,9 +131,10 @@ def sparse_mla(
             index that is repeated raises on the CPU, and counts twice on CUDA.
         RuntimeError: From the backward on CUDA, if deterministic algorithms are required.
     """
-    return attend_with_statistics(
-        q, kv, indices, offsets, key_ranges, sink, dim_v, sm_scale, target_probe
-    )[:2]
+    out, lse, *_ = library.forward(
+        *prepare_forward(q, kv, indices, offsets, key_ranges, sink, dim_v, sm_scale, target_probe)
+    )
+    return out, lse
 
 
 @over_heads(SUMMED, q=1, lse=1)
@@ -147,12 +148,11 @@ def _target(
     sm_scale: float | None,
     normalize: bool,
 ) -> Tensor:
-    inputs, scale = _prepare(q, kv, indices, offsets, key_ranges, sm_scale)
-    return library.call_target(*inputs, _per_head("lse", lse, "T H", inputs[0]), scale, normalize)
+    (q, *inputs), scale = _prepare(q, kv, indices, offsets, key_ranges, sm_scale)
+    return library.target(q, *inputs, _per_head("lse", lse, "T H", q), scale, normalize)
 
 
 @torch.no_grad()
-@replayed
 def attention_target(
     q: Tensor,
     kv: Tensor,
@@ -202,12 +202,11 @@ def _dense_target(
     ranges = prepare_key_ranges(q.shape[0], kv.shape[0], q.device, offsets, key_ranges)
     inputs = part, latents, every_key(part, kv), ranges[queries]
     if lse is None:
-        lse = library.call_forward(*inputs, sink, None, min(q.shape[2], 512), scale)[1]
-    return library.call_target(*inputs, lse, scale, normalize)
+        _, lse, *_ = library.forward(*inputs, sink, None, min(q.shape[2], 512), scale)
+    return library.target(*inputs, lse, scale, normalize)
 
 
 @torch.no_grad()
-@replayed
 def dense_attention_target(
     q: Tensor,
     kv: Tensor,

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from einops import einsum
 from torch import Tensor
 
-from ._shared.dispatch import precise_dtype
+from ._shared.checks import precise_dtype
 from ._shared.offsets import has_repeats, key_rows, without_spare_slots
 
 _CHUNK_ELEMENTS = 2**24  # the most that a chunk's gathered rows and scores should hold

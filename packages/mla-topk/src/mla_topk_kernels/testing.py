@@ -9,9 +9,9 @@ from torch import Tensor
 
 from . import reference
 from ._shared.accuracy import assert_accurate
-from ._shared.dispatch import precise_dtype
+from ._shared.checks import precise_dtype
+from ._shared.dev.testing import nan_filled_buffers, random_indices
 from ._shared.offsets import key_rows, prepare_key_ranges
-from ._shared.testing import nan_filled_buffers, random_indices
 from .ops import attention_target, sparse_mla
 
 

@@ -3,7 +3,7 @@
 from .layers import MosaicAttention, MosaicConfig
 from .ops import attn_topk, block_means, mosaic_attn_func, mosaic_sparse_attn
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 __all__ = [
     "MosaicAttention",

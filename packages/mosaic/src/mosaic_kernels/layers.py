@@ -7,9 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ._shared import checks
-from ._shared.dispatch import precise_dtype
+from ._shared.checks import precise_dtype
 from ._shared.layers import rotate
-from ._shared.sharding import over_heads
+from ._shared.runtime.sharding import over_heads
 from .ops import HeadGrouping, check_block_size, is_gqa, mosaic_attn_func
 
 

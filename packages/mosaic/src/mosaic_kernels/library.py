@@ -1,41 +1,57 @@
 """The `torch.library` operators behind `ops`. They take checked, normalised arguments.
 
+Each runs the function of its name in `kernels` or in `reference`. The kernels are imported on first
+use, so that the CPU path needs no Triton.
+
 `forward` is one branch. `mixed_forward` is all three, fused; it exists as kernels alone, and the
 CPU path composes it from the other operators.
 """
 
-from contextlib import AbstractContextManager
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.library import custom_op
 
-from ._shared.dispatch import implementation, namespace_of, precise_dtype, runs_triton
-from ._shared.operators import define, with_shortcut
+from . import reference
+from ._shared.checks import precise_dtype
+from ._shared.runtime.dispatch import for_each_input, namespace_of, running_on, runs_triton
 
 _NAMESPACE = namespace_of(__name__)
 
 
-def _implementation(q: Tensor) -> AbstractContextManager[ModuleType]:
-    return implementation(__package__, q, runs_triton(q))
-
-
-def _topk(q: Tensor, k: Tensor, block_count: int, gqa: bool) -> Tensor:
+@custom_op(f"{_NAMESPACE}::topk", mutates_args=())
+def topk(q: Tensor, k: Tensor, block_count: int, gqa: bool) -> Tensor:
     """See `reference.topk`."""
-    with _implementation(q) as impl:
-        return impl.topk(q, k, block_count, gqa)
+    with running_on(q):
+        if not runs_triton(q):
+            return reference.topk(q, k, block_count, gqa)
+        from . import kernels
+
+        return kernels.topk(q, k, block_count, gqa)
 
 
-def _forward(
-    q: Tensor, k: Tensor, v: Tensor, block_indices: Tensor | None, block_size: int, scale: float
+@custom_op(f"{_NAMESPACE}::forward", mutates_args=())
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_indices: Tensor | None,
+    block_size: int,
+    scale: float,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `reference.forward`."""
-    with _implementation(q) as impl:
-        return impl.forward(q, k, v, block_indices, block_size, scale)
+    with running_on(q):
+        if not runs_triton(q):
+            return reference.forward(q, k, v, block_indices, block_size, scale, softcap)
+        from . import kernels
+
+        return kernels.forward(q, k, v, block_indices, block_size, scale, softcap)
 
 
-def _backward(
+@custom_op(f"{_NAMESPACE}::backward", mutates_args=())
+def backward(
     grad_out: Tensor,
     grad_lse: Tensor | None,
     q: Tensor,
@@ -46,13 +62,20 @@ def _backward(
     lists: Tensor | None,
     block_size: int,
     scale: float,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `reference.backward`."""
-    with _implementation(q) as impl:
-        return impl.backward(grad_out, grad_lse, q, k, v, out, lse, lists, block_size, scale)
+    arguments = grad_out, grad_lse, q, k, v, out, lse, lists, block_size, scale, softcap
+    with running_on(q):
+        if not runs_triton(q):
+            return reference.backward(*arguments)
+        from . import kernels
+
+        return kernels.backward(*arguments)
 
 
-def _mixed_forward(
+@custom_op(f"{_NAMESPACE}::mixed_forward", mutates_args=())
+def mixed_forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -63,14 +86,19 @@ def _mixed_forward(
     compress: bool,
     gqa: bool,
     training: bool,
+    scale: float,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the output, then the fields of `mixture.Saved`."""
-    with _implementation(q) as impl:
-        options = window, block_size, block_count, compress, gqa, training
-        return impl.mixed_forward(q, k, v, weights, *options)
+    from . import kernels
+
+    branches = window, block_size, block_count, compress, gqa
+    with running_on(q):
+        return kernels.mixed_forward(q, k, v, weights, *branches, training, scale, softcap)
 
 
-def _mixed_backward(
+@custom_op(f"{_NAMESPACE}::mixed_backward", mutates_args=())
+def mixed_backward(
     grad_out: Tensor,
     q: Tensor,
     k: Tensor,
@@ -79,15 +107,16 @@ def _mixed_backward(
     saved: list[Tensor],
     window: int,
     block_size: int,
+    scale: float,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of q, k, v and the weights."""
-    with _implementation(q) as impl:
-        return impl.mixed_backward(grad_out, q, k, v, weights, saved, window, block_size)
+    from . import kernels
 
-
-topk, forward, backward, mixed_forward, mixed_backward = define(
-    _NAMESPACE, _topk, _forward, _backward, _mixed_forward, _mixed_backward
-)
+    with running_on(q):
+        return kernels.mixed_backward(
+            grad_out, q, k, v, weights, saved, window, block_size, scale, softcap
+        )
 
 
 @topk.register_fake
@@ -97,33 +126,36 @@ def _topk_shape(q: Tensor, k: Tensor, block_count: int, gqa: bool) -> Tensor:
 
 @forward.register_fake
 def _forward_shapes(
-    q: Tensor, k: Tensor, v: Tensor, block_indices: Tensor | None, *args: Any
+    q: Tensor, k: Tensor, v: Tensor, block_indices: Tensor | None, *others: Any
 ) -> tuple[Tensor, ...]:
     lists = q.new_empty(0 if block_indices is None else block_indices.shape, dtype=torch.int32)
     return q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=precise_dtype(q.dtype)), lists
 
 
 @backward.register_fake
-def _backward_shapes(grad_out: Tensor, grad_lse: Tensor | None, *args: Any) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty(x.shape) for x in args[:3])
+def _backward_shapes(
+    grad_out: Tensor, grad_lse: Tensor | None, q: Tensor, k: Tensor, *others: Any
+) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in (q, k, k))
 
 
 @mixed_forward.register_fake
-def _mixed_forward_shapes(q: Tensor, k: Tensor, v: Tensor, weights: Tensor, *args: Any) -> Any:
+def _mixed_forward_shapes(q: Tensor, k: Tensor, v: Tensor, weights: Tensor, *others: Any) -> Any:
     from .kernels.mixture import Saved
 
-    _, block_size, block_count, compress, _, training = args
+    _window, block_size, block_count, compress, _gqa, training, *_scoring = others
     return q.new_empty(q.shape), *Saved.empty(q, k, block_size, block_count, compress, training)
 
 
 @mixed_backward.register_fake
-def _mixed_backward_shapes(grad_out: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty(x.shape) for x in args[:4])
+def _mixed_backward_shapes(
+    grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, weights: Tensor, *others: Any
+) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in (q, k, v, weights))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    q, k, v, block_indices, ctx.block_size, ctx.scale = inputs
-    out, lse, lists = output
+    (q, k, v, block_indices, *ctx.options), (out, lse, lists) = inputs, output
     ctx.save_for_backward(q, k, v, out, lse, None if block_indices is None else lists)
     ctx.set_materialize_grads(False)
 
@@ -131,30 +163,28 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _differentiate(
     ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, unused: None
 ) -> tuple[Tensor | None, ...]:
-    saved = ctx.saved_tensors
-    if grad_out is None:
-        grad_out = torch.zeros_like(saved[0])
-    return *_call_backward(grad_out, grad_lse, *saved, ctx.block_size, ctx.scale), None, None, None
+    q, *saved = ctx.saved_tensors
+    grad_out = torch.zeros_like(q) if grad_out is None else grad_out
+    return for_each_input(ctx, backward(grad_out, grad_lse, q, *saved, *ctx.options))
 
 
 def _save_mixed(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    if not inputs[-1]:
+    q, k, v, weights, window, block_size, _count, _compress, _gqa, training, *scoring = inputs
+    if not training:
         raise ValueError("training must be True when an input requires a gradient, got False")
-    ctx.sizes = inputs[4:6]
-    ctx.save_for_backward(*inputs[:4], *output[1:])
-    ctx.mark_non_differentiable(*output[1:])
+    _out, *saved = output
+    ctx.options = window, block_size, *scoring
+    ctx.save_for_backward(q, k, v, weights, *saved)
+    ctx.mark_non_differentiable(*saved)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate_mixed(ctx: Any, grad_out: Tensor | None, *unused: None) -> tuple[Any, ...]:
     if grad_out is None:
-        return (None,) * 10
+        return for_each_input(ctx, [])
     q, k, v, weights, *saved = ctx.saved_tensors
-    return *_call_mixed_backward(grad_out, q, k, v, weights, saved, *ctx.sizes), *[None] * 6
+    return for_each_input(ctx, mixed_backward(grad_out, q, k, v, weights, saved, *ctx.options))
 
 
-call_topk = with_shortcut(topk, _topk)
-call_forward = with_shortcut(forward, _forward, _save, _differentiate)
-call_mixed_forward = with_shortcut(mixed_forward, _mixed_forward, _save_mixed, _differentiate_mixed)
-_call_backward = with_shortcut(backward, _backward)
-_call_mixed_backward = with_shortcut(mixed_backward, _mixed_backward)
+forward.register_autograd(_differentiate, setup_context=_save)
+mixed_forward.register_autograd(_differentiate_mixed, setup_context=_save_mixed)

@@ -1,6 +1,7 @@
 """The public functions: they check their arguments, then call the operators of `library`."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal, overload
 
 import torch
@@ -8,10 +9,10 @@ from torch import Tensor
 
 from . import library, reference
 from ._shared import checks
-from ._shared.dispatch import precise_dtype, runs_triton
-from ._shared.offsets import prepare_indices
-from ._shared.replay import replayed
-from ._shared.sharding import is_dtensor, over_heads
+from ._shared.checks import precise_dtype
+from ._shared.references.score import Scoring
+from ._shared.runtime.dispatch import runs_triton
+from ._shared.runtime.sharding import is_dtensor, over_heads
 
 HeadGrouping = Literal["released", "gqa"]
 
@@ -31,14 +32,6 @@ def is_gqa(head_grouping: str) -> bool:
     return head_grouping == "gqa"
 
 
-def _attention(
-    q: Tensor, k: Tensor, v: Tensor, block_indices: Tensor | None, block_size: int, scale: float
-) -> tuple[Tensor, Tensor]:
-    if block_indices is None:
-        block_size = min(block_size, max(q.shape[1], 1))
-    return library.call_forward(q, k, v, block_indices, block_size, scale)[:2]
-
-
 @overload
 def mosaic_sparse_attn(
     q: Tensor,
@@ -49,6 +42,7 @@ def mosaic_sparse_attn(
     softmax_scale: float | None = None,
     *,
     return_lse: Literal[False] = False,
+    softcap: float | None = None,
 ) -> Tensor: ...
 
 
@@ -62,10 +56,10 @@ def mosaic_sparse_attn(
     softmax_scale: float | None = None,
     *,
     return_lse: Literal[True],
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 
 
-@replayed
 @over_heads(2, q=2, k=2, v=2, block_indices=2)
 def mosaic_sparse_attn(
     q: Tensor,
@@ -76,6 +70,7 @@ def mosaic_sparse_attn(
     softmax_scale: float | None = None,
     *,
     return_lse: bool = False,
+    softcap: float | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Non-causal block-sparse attention, with gradients for q, k and v.
 
@@ -92,6 +87,7 @@ def mosaic_sparse_attn(
         softmax_scale: Defaults to D^-½.
         return_lse: Also return the log-sum-exp of the scaled scores, `[B,T,H]` in fp32 and
             natural log. It carries a gradient.
+        softcap: With c, each scaled score s becomes c·tanh(s/c).
 
     Returns:
         `[B,T,H,D]`. A query with no valid block gives zeros, an lse of -inf and no gradient.
@@ -105,10 +101,11 @@ def mosaic_sparse_attn(
     blocks = (tokens + block_size - 1) // block_size
     checks.check_shape("block_indices", block_indices, "B N Hkv n", B=batch, N=blocks, Hkv=kv_heads)
     checks.check_same_device(q=q, block_indices=block_indices)
-    block_indices = prepare_indices("block_indices", block_indices)
+    block_indices = checks.prepare_indices("block_indices", block_indices)
     scale = checks.resolve_scale("softmax_scale", softmax_scale, dim)
     q, scale = checks.with_positive_scale(q, scale)
-    out, lse = _attention(q, k, v, block_indices, block_size, scale)
+    softcap = checks.check_softcap(softcap)
+    out, lse, _ = library.forward(q, k, v, block_indices, block_size, scale, softcap)
     return (out, lse) if return_lse else out
 
 
@@ -123,7 +120,6 @@ def block_means(x: Tensor, block_size: int) -> Tensor:
     return reference.pool(x, checks.check_integer("block_size", block_size, least=1))
 
 
-@replayed
 @over_heads(None)
 def attn_topk(
     q: Tensor, k: Tensor, block_count: int, *, head_grouping: HeadGrouping = "released"
@@ -154,7 +150,7 @@ def attn_topk(
     checks.check_dtype("q", q, checks.scoring_dtypes(q))
     checks.check_dtype("k", k, checks.scoring_dtypes(k))
     block_count = checks.check_integer("block_count", block_count, least=0)
-    return library.call_topk(q.detach(), k.detach(), block_count, is_gqa(head_grouping))
+    return library.topk(q.detach(), k.detach(), block_count, is_gqa(head_grouping))
 
 
 def _stacked_weights(weights: Any, q: Tensor) -> Tensor:
@@ -180,23 +176,33 @@ def _share_out(weights: Tensor, compress: bool, select: bool) -> Tensor:
     return weights / (weights.sum(0) + 1e-8)
 
 
+def _branch(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_indices: Tensor | None,
+    block_size: int,
+    scale: float,
+    softcap: float | None,
+) -> tuple[Tensor, Tensor]:
+    """One branch. A window that is longer than the sequence is cut to it."""
+    if block_indices is None:
+        block_size = min(block_size, max(q.shape[1], 1))
+    out, lse, _ = library.forward(q, k, v, block_indices, block_size, scale, softcap)
+    return out, lse
+
+
 @over_heads(2, q=2, k=2, v=2)
-def _local(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
-    return _attention(q, k, v, None, window, q.shape[-1] ** -0.5)[0]
+def _local(q: Tensor, k: Tensor, v: Tensor, window: int, scoring: Scoring) -> Tensor:
+    return _branch(q, k, v, None, window, *scoring)[0]
 
 
 @over_heads(2, q=2, k=2, v=2, weights=3)
 def _fused(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    weights: Tensor,
-    sizes: tuple[int, int, int],
-    compress: bool,
-    gqa: bool,
+    q: Tensor, k: Tensor, v: Tensor, weights: Tensor, options: tuple[Any, ...], scoring: Scoring
 ) -> Tensor:
     training = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v, weights))
-    return library.call_mixed_forward(q, k, v, weights, *sizes, compress, gqa, training)[0]
+    return library.mixed_forward(q, k, v, weights, *options, training, *scoring)[0]
 
 
 @over_heads(2, q=2, k=2, v=2, weights=3, block_indices=2)
@@ -208,12 +214,13 @@ def _composed(
     sizes: tuple[int, int],
     block_indices: Tensor | None,
     compress: bool,
+    scoring: Scoring,
 ) -> Tensor:
-    weights = weights.to(precise_dtype(q.dtype))
-    return reference.three_branches(_attention, q, k, v, weights, *sizes, block_indices, compress)
+    branches = weights.to(precise_dtype(q.dtype)), *sizes, block_indices, compress
+    attention = partial(_branch, softcap=scoring.softcap)
+    return reference.three_branches(attention, q, k, v, *branches, scoring.scale)
 
 
-@replayed
 def mosaic_attn_func(
     q: Tensor,
     k: Tensor,
@@ -226,6 +233,7 @@ def mosaic_attn_func(
     no_compression: bool = False,
     *,
     head_grouping: HeadGrouping = "released",
+    softcap: float | None = None,
 ) -> Tensor:
     """Mosaic's three branches, weighted and summed, with gradients for q, k, v and the weights.
 
@@ -245,6 +253,7 @@ def mosaic_attn_func(
         block_attn_only: Return branch 0, unweighted. The weights and block options are not read.
         no_compression: Drop branch 1.
         head_grouping: As for `attn_topk`.
+        softcap: Caps the scores of all three branches. The choice of blocks does not see it.
 
     Returns:
         `[B,T,H,D]`.
@@ -255,8 +264,9 @@ def mosaic_attn_func(
     q, k, v = checks.prepare_qkv(q, k, v)
     block_attn_size = checks.check_integer("block_attn_size", block_attn_size, least=1)
     gqa, compress = is_gqa(head_grouping), not no_compression
+    scoring = Scoring(q.shape[-1] ** -0.5, checks.check_softcap(softcap))
     if block_attn_only:
-        return _local(q, k, v, block_attn_size)
+        return _local(q, k, v, block_attn_size, scoring)
     sparse_block_size = check_block_size("sparse_block_size", sparse_block_size)
     sparse_block_count = checks.check_integer("sparse_block_count", sparse_block_count, least=0)
     sizes, select = (block_attn_size, sparse_block_size), sparse_block_count > 0
@@ -264,11 +274,11 @@ def mosaic_attn_func(
     # The fused kernels select among the heads that they see, which must then be whole groups.
     groups_span_ranks = is_dtensor(q) and q.shape[2] > k.shape[2] and (k.shape[2] == 1 or not gqa)
     if runs_triton(q) and not (select and groups_span_ranks):
-        return _fused(q, k, v, weights, (*sizes, sparse_block_count), compress, gqa)
+        return _fused(q, k, v, weights, (*sizes, sparse_block_count, compress, gqa), scoring)
     block_indices = None
     if select:
         pooled_q, pooled_k = (block_means(x.detach(), sparse_block_size) for x in (q, k))
         block_indices = attn_topk(
             pooled_q, pooled_k, sparse_block_count, head_grouping=head_grouping
         )
-    return _composed(q, k, v, weights, sizes, block_indices, compress)
+    return _composed(q, k, v, weights, sizes, block_indices, compress, scoring)

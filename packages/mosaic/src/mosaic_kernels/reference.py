@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from einops import rearrange, repeat
 from torch import Tensor
 
-from ._shared import masked_attention
-from ._shared.dispatch import precise_dtype
-from ._shared.sizes import ceil_div
-from ._shared.ties import first_equal
+from ._shared.checks import precise_dtype
+from ._shared.references import masked_attention
+from ._shared.references.ties import first_equal
+from ._shared.runtime.sizes import ceil_div
 
 # (q, k, v, block_indices, block_size, scale) to (out, lse). Without indices, each block of queries
 # attends to itself, which makes the blocks windows.
@@ -22,7 +22,13 @@ Attention = Callable[[Tensor, Tensor, Tensor, Tensor | None, int, float], tuple[
 
 
 def dense_attn(
-    q: Tensor, k: Tensor, v: Tensor, block_indices: Tensor | None, block_size: int, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_indices: Tensor | None,
+    block_size: int,
+    scale: float,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Block-sparse attention by a `[T,T]` mask. Returns out `[B,T,H,D]` and lse `[B,T,H]`."""
     block = torch.arange(q.shape[1], device=q.device) // block_size
@@ -32,7 +38,7 @@ def dense_attn(
         chosen = (block_indices[..., None] == block).any(-2)[:, block]
         visible = repeat(chosen, "b t j s -> b (j r) t s", r=q.shape[2] // k.shape[2])
     k, v = (repeat(x, "b s j d -> b (j r) s d", r=q.shape[2] // x.shape[2]) for x in (k, v))
-    out, lse = masked_attention.attend(q.transpose(1, 2), k, v, visible, scale)
+    out, lse = masked_attention.attend(q.transpose(1, 2), k, v, visible, scale, softcap)
     return out.transpose(1, 2), lse.transpose(1, 2)
 
 
@@ -75,9 +81,10 @@ def three_branches(
     block_size: int,
     block_indices: Tensor | None,
     compress: bool,
+    scale: float,
 ) -> Tensor:
     """Sum the local, compressed and selected branches by `weights` `[3,B,T,H,1]`."""
-    scale, tokens = q.shape[-1] ** -0.5, q.shape[1]
+    tokens = q.shape[1]
     out = weights[0] * attention(q, k, v, None, window, scale)[0]
     if compress:
         pooled_q, pooled_k, pooled_v = (pool(x, block_size).to(x.dtype) for x in (q, k, v))
@@ -136,7 +143,13 @@ def _as_tokens(rows: Tensor, block_size: int, tokens: int) -> Tensor:
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, block_indices: Tensor | None, block_size: int, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_indices: Tensor | None,
+    block_size: int,
+    scale: float,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the output, lse, and the distinct blocks (empty for windows)."""
     lists = None if block_indices is None else distinct_blocks(block_indices)
@@ -144,7 +157,7 @@ def forward(
     out, lse = torch.empty_like(queries), torch.empty_like(queries[..., 0])
     for part, rows, visible in _chunks(q, k, lists, block_size):
         out[:, part], lse[:, part] = masked_attention.attend(
-            queries[:, part], keys[rows], values[rows], visible, scale
+            queries[:, part], keys[rows], values[rows], visible, scale, softcap
         )
     out, lse = (_as_tokens(x, block_size, q.shape[1]) for x in (out, lse))
     return out.to(q.dtype), lse, q.new_empty(0, dtype=torch.int32) if lists is None else lists
@@ -161,6 +174,7 @@ def backward(
     lists: Tensor | None,
     block_size: int,
     scale: float,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of q, k and v."""
     batch, tokens, kv_heads, _ = k.shape
@@ -178,6 +192,7 @@ def backward(
             visible & is_token[:, part],
             delta[:, part],
             scale,
+            softcap,
         )
         grad_k.index_add_(0, rows.flatten(), own_k.flatten(0, -2))
         grad_v.index_add_(0, rows.flatten(), own_v.flatten(0, -2))

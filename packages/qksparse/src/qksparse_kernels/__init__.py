@@ -4,7 +4,7 @@ from . import compat
 from .layers import HashAttention, QKSparseAttention
 from .ops import hash_sparse_attn, lsh_buckets, qk_sparse_attn
 
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 __all__ = [
     "HashAttention",

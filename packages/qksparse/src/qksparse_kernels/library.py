@@ -1,32 +1,54 @@
-"""The `torch.library` operators behind `ops`. They take checked, normalised arguments."""
+"""The `torch.library` operators behind `ops`. They take checked, normalised arguments.
+
+Each runs the function of its name in `kernels` or in `reference`. The kernels are imported on first
+use, so that the CPU path needs no Triton.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.library import custom_op
 
-from ._shared.dispatch import implementation, interpreting, namespace_of, precise_dtype, runs_triton
-from ._shared.operators import define, with_shortcut
+from . import reference
+from ._shared.checks import precise_dtype
+from ._shared.runtime.dispatch import (
+    for_each_input,
+    interpreting,
+    namespace_of,
+    running_on,
+    runs_triton,
+)
 
 _NAMESPACE = namespace_of(__name__)
 
 
-def _lsh(x: Tensor, rotations: Tensor) -> Tensor:
+@custom_op(f"{_NAMESPACE}::lsh", mutates_args=())
+def lsh(x: Tensor, rotations: Tensor) -> Tensor:
     """See `reference.lsh`."""
-    with implementation(__package__, x, runs_triton(x)) as impl:
-        return impl.lsh(x, rotations)
+    with running_on(x):
+        if not runs_triton(x):
+            return reference.lsh(x, rotations)
+        from . import kernels
+
+        return kernels.lsh(x, rotations)
 
 
-def _sort(
+@custom_op(f"{_NAMESPACE}::sort", mutates_args=())
+def sort(
     q_labels: Tensor, k_labels: Tensor, offsets: Tensor | None, are_masks: bool
 ) -> tuple[Tensor, Tensor]:
     """See `reference.sort`."""
-    use_kernels = q_labels.numel() > 0 and (q_labels.is_cuda or interpreting())
-    with implementation(__package__, q_labels, use_kernels) as impl:
-        return impl.sort(q_labels, k_labels, offsets, are_masks)
+    with running_on(q_labels):
+        if not (q_labels.numel() and (q_labels.is_cuda or interpreting())):
+            return reference.sort(q_labels, k_labels, offsets, are_masks)
+        from . import kernels
+
+        return kernels.sort(q_labels, k_labels, offsets, are_masks)
 
 
-def _forward(
+@custom_op(f"{_NAMESPACE}::forward", mutates_args=())
+def forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -36,13 +58,20 @@ def _forward(
     allow_self: bool,
     scale: float,
     long_runs: bool = False,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """See `reference.forward`. Only the first result carries a gradient."""
-    with implementation(__package__, q, runs_triton(q)) as impl:
-        return impl.forward(q, k, v, order, counts, offsets, allow_self, scale, long_runs)
+    arguments = q, k, v, order, counts, offsets, allow_self, scale, long_runs, softcap
+    with running_on(q):
+        if not runs_triton(q):
+            return reference.forward(*arguments)
+        from . import kernels
+
+        return kernels.forward(*arguments)
 
 
-def _backward(
+@custom_op(f"{_NAMESPACE}::backward", mutates_args=())
+def backward(
     grad_out: Tensor,
     q: Tensor,
     k: Tensor,
@@ -55,14 +84,17 @@ def _backward(
     allow_self: bool,
     scale: float,
     long_runs: bool = False,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `reference.backward`."""
-    with implementation(__package__, q, runs_triton(q)) as impl:
-        options = offsets, allow_self, scale, long_runs
-        return impl.backward(grad_out, q, k, v, out, lse, order, counts, *options)
+    tensors = grad_out, q, k, v, out, lse, order, counts, offsets
+    arguments = *tensors, allow_self, scale, long_runs, softcap
+    with running_on(q):
+        if not runs_triton(q):
+            return reference.backward(*arguments)
+        from . import kernels
 
-
-lsh, sort, forward, backward = define(_NAMESPACE, _lsh, _sort, _forward, _backward)
+        return kernels.backward(*arguments)
 
 
 @lsh.register_fake
@@ -71,37 +103,33 @@ def _lsh_shape(x: Tensor, rotations: Tensor) -> Tensor:
 
 
 @sort.register_fake
-def _sort_shapes(q_labels: Tensor, k_labels: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+def _sort_shapes(q_labels: Tensor, k_labels: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     batch, tokens, heads = q_labels.shape
     counts = q_labels.new_empty(batch, heads + k_labels.shape[2], dtype=torch.int32)
     return counts.new_empty(*counts.shape, tokens, dtype=torch.int64), counts
 
 
 @forward.register_fake
-def _forward_shapes(q: Tensor, *args: Any) -> tuple[Tensor, Tensor]:
+def _forward_shapes(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     batch, tokens, heads, _ = q.shape
     return q.new_empty(q.shape), q.new_empty(batch, heads, tokens, dtype=precise_dtype(q.dtype))
 
 
 @backward.register_fake
-def _backward_shapes(grad_out: Tensor, *args: Any) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty(x.shape) for x in args[:3])
+def _backward_shapes(grad_out: Tensor, q: Tensor, k: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in (q, k, k))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.options = inputs[6:]
-    ctx.save_for_backward(*inputs[:3], *output, *inputs[3:6])
-    ctx.mark_non_differentiable(output[1])
+    (q, k, v, order, counts, offsets, *ctx.options), (out, lse) = inputs, output
+    ctx.save_for_backward(q, k, v, out, lse, order, counts, offsets)
+    ctx.mark_non_differentiable(lse)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, unused: None) -> tuple[Tensor | None, ...]:
-    if grad_out is None:
-        return (None,) * 9
-    return *_call_backward(grad_out, *ctx.saved_tensors, *ctx.options), *[None] * 6
+    grads = [] if grad_out is None else backward(grad_out, *ctx.saved_tensors, *ctx.options)
+    return for_each_input(ctx, grads)
 
 
-call_lsh = with_shortcut(lsh, _lsh)
-call_sort = with_shortcut(sort, _sort)
-call_forward = with_shortcut(forward, _forward, _save, _differentiate)
-_call_backward = with_shortcut(backward, _backward)
+forward.register_autograd(_differentiate, setup_context=_save)

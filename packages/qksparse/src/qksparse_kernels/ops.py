@@ -1,15 +1,16 @@
 """The public functions: they check their arguments, then call the operators of `library`."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from . import library
 from ._shared import checks
-from ._shared.dispatch import precise_dtype
+from ._shared.checks import precise_dtype
 from ._shared.offsets import prepare_cu_seqlens, send
-from ._shared.replay import replayed
-from ._shared.sharding import over_heads
+from ._shared.runtime.sharding import over_heads
 
 
 def _as_buckets(name: str, ids: Tensor) -> Tensor:
@@ -19,17 +20,16 @@ def _as_buckets(name: str, ids: Tensor) -> Tensor:
     return ids
 
 
-def _attend(
+def _prepare(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     labels: dict[str, Tensor],
     scale: float | None,
     cu_seqlens: Tensor | None,
-    *,
     are_masks: bool,
-    allow_self: bool,
-) -> Tensor:
+) -> tuple[tuple[Any, ...], float]:
+    """Check the inputs and sort the tokens. Return the operator's tensors, and a positive scale."""
     q, k, v = checks.prepare_qkv(q, k, v)
     batch, tokens, heads, dim = q.shape
     (q_name, q_labels), (k_name, k_labels) = labels.items()
@@ -43,12 +43,10 @@ def _attend(
         q_labels, k_labels = _as_buckets(q_name, q_labels), _as_buckets(k_name, k_labels)
     offsets = prepare_cu_seqlens(cu_seqlens, q)
     q, scale = checks.with_positive_scale(q, checks.resolve_scale("scale", scale, dim))
-    order, counts = library.call_sort(q_labels, k_labels, offsets, are_masks)
-    long_runs = are_masks and offsets is None
-    return library.call_forward(q, k, v, order, counts, offsets, allow_self, scale, long_runs)[0]
+    order, counts = library.sort(q_labels, k_labels, offsets, are_masks)
+    return (q, k, v, order, counts, offsets), scale
 
 
-@replayed
 @over_heads(2, q=2, k=2, v=2, q_keep=2, k_keep=2)
 def qk_sparse_attn(
     q: Tensor,
@@ -59,6 +57,7 @@ def qk_sparse_attn(
     *,
     scale: float | None = None,
     cu_seqlens: Tensor | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """Causal attention among the tokens that each head keeps, with gradients for q, k and v.
 
@@ -75,6 +74,7 @@ def qk_sparse_attn(
         scale: Defaults to D^-½.
         cu_seqlens: `[N+1]` offsets of sequences packed in one row (B=1), on q's device or the
             CPU. Tokens past the last offset are padding, and are dropped.
+        softcap: With c, each scaled score s becomes c·tanh(s/c).
 
     Returns:
         `[B,T,H,D]`. A dropped query, or one that sees no key, gives zeros and has no gradient.
@@ -84,10 +84,11 @@ def qk_sparse_attn(
             raise on the CPU and trip an assertion on CUDA.
     """
     masks = {"q_keep": q_keep, "k_keep": k_keep}
-    return _attend(q, k, v, masks, scale, cu_seqlens, are_masks=True, allow_self=True)
+    tensors, scale = _prepare(q, k, v, masks, scale, cu_seqlens, are_masks=True)
+    long_runs, softcap = cu_seqlens is None, checks.check_softcap(softcap)
+    return library.forward(*tensors, True, scale, long_runs, softcap)[0]
 
 
-@replayed
 @over_heads(2, q=2, k=2, v=2, q_bucket=2, k_bucket=2)
 def hash_sparse_attn(
     q: Tensor,
@@ -99,13 +100,14 @@ def hash_sparse_attn(
     scale: float | None = None,
     allow_self: bool = True,
     cu_seqlens: Tensor | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """Causal attention within buckets, with gradients for q, k and v.
 
     Query i attends to all the keys j ≤ i of its bucket, however uneven the buckets are.
 
     Args:
-        q, k, v, scale, cu_seqlens: As for `qk_sparse_attn`.
+        q, k, v, scale, cu_seqlens, softcap: As for `qk_sparse_attn`.
         q_bucket: Integer `[B,T,H]`: any ids below 2^31. A negative one drops its token.
         k_bucket: `[B,T,Hkv]`, likewise.
         allow_self: Without it, only the keys j < i count.
@@ -118,7 +120,9 @@ def hash_sparse_attn(
             and trips an assertion on CUDA.
     """
     ids = {"q_bucket": q_bucket, "k_bucket": k_bucket}
-    return _attend(q, k, v, ids, scale, cu_seqlens, are_masks=False, allow_self=bool(allow_self))
+    tensors, scale = _prepare(q, k, v, ids, scale, cu_seqlens, are_masks=False)
+    long_runs, softcap = False, checks.check_softcap(softcap)
+    return library.forward(*tensors, bool(allow_self), scale, long_runs, softcap)[0]
 
 
 def check_bucket_count(n_buckets: int) -> None:
@@ -141,7 +145,6 @@ def random_rotations(
     return F.normalize(drawn, dim=1)
 
 
-@replayed
 def lsh_buckets(
     x: Tensor,
     n_buckets: int,
@@ -186,7 +189,7 @@ def lsh_buckets(
 
 @over_heads(2, x=2, rotations=0)
 def _lsh(x: Tensor, rotations: Tensor) -> Tensor:
-    return library.call_lsh(x, rotations)
+    return library.lsh(x, rotations)
 
 
 def unit_keys(k: Tensor) -> Tensor:

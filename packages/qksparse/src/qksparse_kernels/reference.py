@@ -10,8 +10,8 @@ import torch
 from einops import einsum, rearrange, reduce, repeat
 from torch import Tensor
 
-from ._shared import masked_attention
-from ._shared.dispatch import precise_dtype
+from ._shared.checks import precise_dtype
+from ._shared.references import masked_attention
 
 POSITION_BITS = 31
 """An entry of an order is `bucket << POSITION_BITS | position`."""
@@ -50,11 +50,12 @@ def dense_attn(
     offsets: Tensor | None,
     allow_self: bool,
     scale: float,
+    softcap: float | None = None,
 ) -> Tensor:
     """Causal attention within buckets, by a `[T,T]` mask. A negative bucket drops its token."""
     visible = visible_pairs(q_bucket, k_bucket, offsets, allow_self)
     q, k, v = (_by_head(x, visible.shape[1]) for x in (q, k, v))
-    return masked_attention.attend(q, k, v, visible, scale)[0].transpose(1, 2)
+    return masked_attention.attend(q, k, v, visible, scale, softcap)[0].transpose(1, 2)
 
 
 def lsh(x: Tensor, rotations: Tensor) -> Tensor:
@@ -116,6 +117,7 @@ def forward(
     allow_self: bool,
     scale: float,
     long_runs: bool = False,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Return the output, and lse `[B,H,T]`, which is -inf for a query that sees nothing.
 
@@ -127,7 +129,7 @@ def forward(
     out, lse = q.new_empty(q.shape), keys.new_empty(spoilt.shape)
     for rows, seen, visible in _chunks(order, q.shape[2], offsets, allow_self):
         out.transpose(1, 2)[:, :, rows], lse[:, :, rows] = masked_attention.attend(
-            queries[:, :, rows], keys[:, :, seen], values[:, :, seen], visible, scale
+            queries[:, :, rows], keys[:, :, seen], values[:, :, seen], visible, scale, softcap
         )
     return out, lse
 
@@ -145,6 +147,7 @@ def backward(
     allow_self: bool,
     scale: float,
     long_runs: bool = False,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of q, k and v."""
     keys, values, _ = _finite(k, v, heads=q.shape[2])
@@ -160,6 +163,7 @@ def backward(
             visible,
             delta[:, :, rows],
             scale,
+            softcap,
         )
         grad_k[:, :, seen] += own_k
         grad_v[:, :, seen] += own_v

@@ -1,12 +1,13 @@
 """Inputs and the accuracy check, shared by the tests and the benchmark."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import reference
-from ._shared.testing import assert_op_accurate, random_qkv
+from ._shared.dev.testing import assert_op_accurate, random_qkv
 from .ops import hash_sparse_attn, qk_sparse_attn, random_keep
 
 
@@ -46,21 +47,23 @@ def assert_matches_definition(
     scale: float | None = None,
     cu_seqlens: Tensor | None = None,
     atol: float = 0.0,
+    softcap: float | None = None,
 ) -> list[Tensor]:
     """Hold the op for bool masks, or that for buckets, to the accuracy rule. Return its results."""
     q_labels, k_labels = labels
     are_masks = q_labels.dtype == torch.bool
     q_bucket, k_bucket = (x.int() - 1 if are_masks else x for x in labels)
     used = inputs[0].shape[-1] ** -0.5 if scale is None else scale
+    options: dict[str, Any] = {"scale": scale, "cu_seqlens": cu_seqlens, "softcap": softcap}
 
     def op(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if are_masks:
-            return qk_sparse_attn(q, k, v, q_labels, k_labels, scale=scale, cu_seqlens=cu_seqlens)
-        return hash_sparse_attn(
-            q, k, v, q_bucket, k_bucket, scale=scale, allow_self=allow_self, cu_seqlens=cu_seqlens
-        )
+            return qk_sparse_attn(q, k, v, q_labels, k_labels, **options)
+        return hash_sparse_attn(q, k, v, q_bucket, k_bucket, allow_self=allow_self, **options)
 
     def definition(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return reference.dense_attn(q, k, v, q_bucket, k_bucket, cu_seqlens, allow_self, used)
+        return reference.dense_attn(
+            q, k, v, q_bucket, k_bucket, cu_seqlens, allow_self, used, softcap
+        )
 
     return assert_op_accurate(op, definition, dict(zip("qkv", inputs, strict=True)), grad_out, atol)

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from ..report import markdown_table, plot_curves
+from ..figures import markdown_table, plot_curves
 from .corpus import TextError, load_text
 from .model import LanguageModel, Method
 from .training import Plan, Run, autocast, train

@@ -1,41 +1,14 @@
 """The demo's text, as UTF-8 bytes."""
 
-import codecs
 from pathlib import Path
 
 import charset_normalizer
 
 MIN_BYTES = 2000
 
-# UTF-32's little-endian mark begins with UTF-16's, so it goes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
-}
-
 
 class TextError(Exception):
     """The text cannot be used. The message is one line."""
-
-
-def _detect(raw: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if raw.startswith(mark):
-            return encoding
-    # UTF-16 without a mark can be valid UTF-8, but then it is full of NULs.
-    if raw.count(0) * 100 <= len(raw) and raw.decode("utf-8", "ignore").encode() == raw:
-        return "utf-8"
-    best = charset_normalizer.from_bytes(raw).best()
-    if best is None:
-        return None
-    # Code pages that only add a few accents to ASCII cannot be told apart. Take the commonest.
-    accented = sum(byte < 128 for byte in raw) > 0.85 * len(raw) and not best.multi_byte_usage
-    if accented and len(raw.decode("cp1252", "ignore")) == len(raw):
-        return "cp1252"
-    return best.encoding
 
 
 def load_text(path: Path | None, encoding: str | None = None) -> tuple[bytes, str]:
@@ -48,9 +21,13 @@ def load_text(path: Path | None, encoding: str | None = None) -> tuple[bytes, st
         raw = path.read_bytes()
     except OSError as error:
         raise TextError(f"cannot read {path}: {error.strerror}") from None
-    encoding = encoding or _detect(raw)
+    doubt = ""
     if encoding is None:
-        raise TextError(f"{path} is not text in an encoding that can be detected: give --encoding")
+        if (best := charset_normalizer.from_bytes(raw).best()) is None:
+            raise TextError(f"{path} is not text in an encoding that is known: give --encoding")
+        encoding = best.encoding
+        if not encoding.startswith(("utf", "ascii")):
+            doubt = " (a guess, as the file names no code page: --encoding overrides it)"
     try:
         text = raw.decode(encoding).removeprefix("\ufeff")
     except (LookupError, UnicodeError) as error:
@@ -62,4 +39,4 @@ def load_text(path: Path | None, encoding: str | None = None) -> tuple[bytes, st
         raise TextError(
             f"{path} is too short: it has {len(data)} bytes, and {MIN_BYTES} are needed"
         )
-    return data, f"{path}, read as {encoding}"
+    return data, f"{path}, read as {encoding}{doubt}"

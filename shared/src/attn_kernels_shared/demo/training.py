@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from tqdm import trange
 
-from ..bench import peak_mib
+from ..runtime.card import peak_mib
 from .model import LanguageModel, Method
 from .world import World
 

@@ -1,7 +1,8 @@
 """FlashAttention's two inner loops, for kernels that decide which tiles meet.
 
 A kernel owns a block of rows, says in a `Walk` which tiles of the other side they see, and calls
-`attend` or `differentiate`. It is written once and compiled in two dialects:
+`attend` or `differentiate`. `walk.py` has the mask and `score.py` the score. The kernel is written
+once and compiled in two dialects:
 
     Gluon    on Hopper. Triton's own schedule for these loops is a fifth slower forward and a
              third slower backward, and it cannot add grad_q straight from the registers.

@@ -15,9 +15,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from ..references.score import Scoring
+from ..triton_tools.softmax import LN_2
 from . import ring
 from .queries import Queries
 from .registers import finite, product_layout
+from .score import score, score_slope
 from .sums import add_to_sums
 from .walk import Walk, is_ragged, masked, position, visible
 
@@ -32,24 +35,32 @@ def differentiate(
     walk: Walk,
     log2_scale: tl.tensor,
     TILING: tl.constexpr,
+    softcap: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Add the walk's share to the queries' sums, and return `grad_k` and `grad_v` with theirs.
 
     k and v come from `fetch`. What is not finite in them counts as zero, so that it reaches only
     the queries that see it, through their statistics.
     """
+    scoring = Scoring(log2_scale * LN_2, softcap)
     if TILING.gluon:
-        return _in_gluon(k, v, grad_k, grad_v, queries, walk, log2_scale, TILING)
+        return _in_gluon(k, v, grad_k, grad_v, queries, walk, log2_scale, scoring, TILING)
     else:
-        return _in_triton(finite(k), finite(v), grad_k, grad_v, queries, walk, log2_scale, TILING)
+        k, v = finite(k), finite(v)
+        return _in_triton(k, v, grad_k, grad_v, queries, walk, log2_scale, scoring, TILING)
 
 
 @triton.jit
 def _softmax_gradient(
-    products: tl.tensor, grad_p: tl.tensor, lse: tl.tensor, delta: tl.tensor, log2_scale: tl.tensor
+    products: tl.tensor,
+    grad_p: tl.tensor,
+    lse: tl.tensor,
+    delta: tl.tensor,
+    log2_scale: tl.tensor,
+    scoring: Scoring,
 ) -> tuple[tl.tensor, tl.tensor]:
-    p = tl.exp2(products * log2_scale - lse[None, :])
-    return p, p * (grad_p - delta[None, :])
+    p = tl.exp2(score(products, scoring) * log2_scale - lse[None, :])  # [keys, queries]
+    return p, p * (grad_p - delta[None, :]) * score_slope(products, scoring)
 
 
 @triton.jit
@@ -61,6 +72,7 @@ def _in_triton(
     queries: Queries,
     walk: Walk,
     log2_scale: tl.tensor,
+    scoring: Scoring,
     TILING: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     for step in range(walk.steps):
@@ -72,13 +84,13 @@ def _in_triton(
         lse = queries.statistics_desc.load([queries.lse_at + first])
         delta = queries.statistics_desc.load([queries.delta_at + first])
         products, grad_p = tl.dot(k, q.T), tl.dot(v, grad_out.T)  # [keys, queries]
-        p, grad_scores = _softmax_gradient(products, grad_p, lse, delta, log2_scale)
+        p, grad_scores = _softmax_gradient(products, grad_p, lse, delta, log2_scale, scoring)
         if is_ragged(walk, first, TILING):
             seen = visible(walk, first, TILING)
             p, grad_scores = tl.where(seen, p, 0.0), tl.where(seen, grad_scores, 0.0)
         grad_v = tl.dot(p.to(k.dtype), grad_out, grad_v)
-        grad_k = tl.dot(grad_scores.to(k.dtype), q, grad_k)
-        grad_q = tl.dot(grad_scores.to(k.dtype).T, k)
+        grad_k = tl.dot(grad_scores.to(k.dtype), q, grad_k)  # [keys, width]
+        grad_q = tl.dot(grad_scores.to(k.dtype).T, k)  # [queries, width]
         add_to_sums(queries.sums_ptr + first.to(tl.int64) * TILING.width, grad_q, TILING)
     return grad_k, grad_v
 
@@ -108,6 +120,7 @@ def _in_gluon(
     queries: Queries,
     walk: Walk,
     log2_scale: tl.tensor,
+    scoring: Scoring,
     TILING: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     scores: tl.constexpr = product_layout(TILING.step, TILING.warps)
@@ -135,8 +148,8 @@ def _in_gluon(
         first = position(walk, step, TILING)
         ahead = position(walk, step + TILING.stages, TILING)
         stage = step % TILING.stages
-        # Given constant indices, the compiler would keep every product's descriptors across the
-        # loop, and spill them. It cannot tell that this is zero.
+        # `first` is never negative, so this is 0, but the compiler cannot tell. Given a constant
+        # index, it would hold every product's addresses in registers across the loop, and spill.
         zero = first >> 31
         keys, values, exchanged = own.index(zero), own.index(zero + 1), exchange.index(zero)
         mbarrier.wait(filled.index(stage), step // TILING.stages & 1)
@@ -148,7 +161,7 @@ def _in_gluon(
         )
         products, grad_p = warpgroup_mma_wait(0, [products, grad_p])
         lse, delta = all_lse.index(stage).load(columns), all_delta.index(stage).load(columns)
-        p, grad_scores = _softmax_gradient(products, grad_p, lse, delta, log2_scale)
+        p, grad_scores = _softmax_gradient(products, grad_p, lse, delta, log2_scale, scoring)
         if is_ragged(walk, first, TILING):
             p, grad_scores = masked(p, 0.0, walk, first), masked(grad_scores, 0.0, walk, first)
         p = gl.convert_layout(p.to(k.dtype), operand)

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from functools import cache
 
-from ..launching import architecture
-from ..sizes import padded_dim
+from ..runtime.card import architecture
+from ..runtime.sizes import padded_dim
 
 LARGEST_TILE = 128
 

@@ -10,9 +10,11 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ..softmax import NO_SCORE, exponentiate, normalise, softmax_step
+from ..references.score import Scoring
+from ..triton_tools.softmax import LN_2, NO_SCORE, exponentiate, normalise, softmax_step
 from . import ring
 from .registers import product_layout, zeros
+from .score import score
 from .walk import Walk, is_ragged, masked, position, visible
 
 
@@ -26,30 +28,38 @@ def attend(
     walk: Walk,
     log2_scale: tl.tensor,
     TILING: tl.constexpr,
+    softcap: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the fp32 output and lse, for q from `fetch`. v must be finite, even where masked."""
+    source = k_desc, v_desc, batch, kv_head
+    scoring = Scoring(log2_scale * LN_2, softcap)
     if TILING.gluon:
-        return _in_gluon(q, (k_desc, v_desc, batch, kv_head), walk, log2_scale, TILING)
+        return _in_gluon(q, source, walk, log2_scale, scoring, TILING)
     else:
-        return _in_triton(q, (k_desc, v_desc, batch, kv_head), walk, log2_scale, TILING)
+        return _in_triton(q, source, walk, log2_scale, scoring, TILING)
 
 
 @triton.jit
 def _in_triton(
-    q: tl.tensor, source: tl.tuple, walk: Walk, log2_scale: tl.tensor, TILING: tl.constexpr
+    q: tl.tensor,
+    source: tl.tuple,
+    walk: Walk,
+    log2_scale: tl.tensor,
+    scoring: Scoring,
+    TILING: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     k_desc, v_desc, batch, kv_head = source
     row_max = tl.full([TILING.rows], NO_SCORE, tl.float32)
     row_sum = tl.full([TILING.rows], 0, tl.float32)
-    total = zeros(TILING)
+    total = zeros(TILING)  # [queries, width]
     for step in range(walk.steps):
         first = position(walk, step, TILING)
         k = k_desc.load([batch, kv_head, first, 0]).reshape(TILING.step, TILING.width)
         v = v_desc.load([batch, kv_head, first, 0]).reshape(TILING.step, TILING.width)
-        products = tl.dot(q, k.T)  # [queries, keys]
+        scores = score(tl.dot(q, k.T), scoring)  # [queries, keys]
         if is_ragged(walk, first, TILING):
-            products = tl.where(visible(walk, first, TILING), products, -float("inf"))
-        p, decay, row_max, row_sum = softmax_step(products, log2_scale, row_max, row_sum)
+            scores = tl.where(visible(walk, first, TILING), scores, -float("inf"))
+        p, decay, row_max, row_sum = softmax_step(scores, log2_scale, row_max, row_sum)
         total = tl.dot(p.to(q.dtype), v, total * decay[:, None])
     return normalise(total, log2_scale, row_max, row_sum)
 
@@ -68,10 +78,15 @@ def _fill(
 
 @gluon.jit
 def _in_gluon(
-    q: tl.tensor, source: tl.tuple, walk: Walk, log2_scale: tl.tensor, TILING: tl.constexpr
+    q: tl.tensor,
+    source: tl.tuple,
+    walk: Walk,
+    log2_scale: tl.tensor,
+    scoring: Scoring,
+    TILING: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    scores: tl.constexpr = product_layout(TILING.step, TILING.warps)
-    score_rows: tl.constexpr = gl.SliceLayout(1, scores)
+    pairs: tl.constexpr = product_layout(TILING.step, TILING.warps)
+    score_rows: tl.constexpr = gl.SliceLayout(1, pairs)
     outputs: tl.constexpr = product_layout(TILING.width, TILING.warps)
     own_rows: tl.constexpr = gl.SliceLayout(1, outputs)
     operand: tl.constexpr = gl.DotOperandLayout(0, outputs, k_width=2)
@@ -86,23 +101,23 @@ def _in_gluon(
 
     row_max = gl.full([TILING.rows], NO_SCORE, tl.float32, score_rows)
     row_sum = gl.full([TILING.rows], 0, tl.float32, score_rows)
-    total = zeros(TILING)
+    total = zeros(TILING)  # [queries, width]
     for step in range(walk.steps):
         first = position(walk, step, TILING)
         ahead = position(walk, step + TILING.stages, TILING)
         stage = step % TILING.stages
         mbarrier.wait(filled.index(stage), step // TILING.stages & 1)
-        k = ring.tile_in(keys, stage).permute([1, 0])
-        products = gl.full([TILING.rows, TILING.step], 0, tl.float32, scores)  # [queries, keys]
+        k = ring.tile_in(keys, stage).permute([1, 0])  # [width, keys]
+        products = gl.full([TILING.rows, TILING.step], 0, tl.float32, pairs)  # [queries, keys]
         products = warpgroup_mma(queries, k, products, use_acc=False, is_async=True)
-        products = warpgroup_mma_wait(0, [products])
+        scores = score(warpgroup_mma_wait(0, [products]), scoring)
         if is_ragged(walk, first, TILING):
-            products = masked(products, -float("inf"), walk, first)
-        p, decay, row_max = exponentiate(products, log2_scale, row_max)
+            scores = masked(scores, -float("inf"), walk, first)
+        p, decay, row_max = exponentiate(scores, log2_scale, row_max)
         total *= gl.convert_layout(decay, own_rows)[:, None]
         rounded = gl.convert_layout(p.to(q.dtype), operand)
         total = warpgroup_mma(rounded, ring.tile_in(values, stage), total, is_async=True)
-        row_sum = row_sum * decay + tl.sum(p, 1)  # any earlier, and the loop spills
+        row_sum = row_sum * decay + tl.sum(p, 1)  # before the product, this would spill
         total, rounded = warpgroup_mma_wait(0, [total, rounded])
         ring.barrier()
         _fill((keys, values, filled), stage, source, ahead, step + TILING.stages < walk.steps)

@@ -8,19 +8,14 @@ import triton
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDescriptor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..addressing import Descriptor, tile_geometry
-from ..launching import Launcher
+from ..triton_tools.addressing import tile_geometry
 from .config import Tiling
 
 _TILE_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
 _STATISTICS_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=1)
-
-
-class _GluonDescriptor(TensorDescriptor):
-    def __post_init__(self) -> None:
-        """Skip Triton's checks, as `Descriptor` does."""
 
 
 class Kernel:
@@ -32,17 +27,17 @@ class Kernel:
     def __init__(self, source: Callable[..., None]) -> None:
         parameters = inspect.signature(source).parameters.values()
         sizes = [p.name for p in parameters if p.annotation is triton.language.int32]
-        self._triton = Launcher(triton.jit(source, do_not_specialize=sizes))
-        self._gluon = Launcher(gluon.jit(source, do_not_specialize=sizes))
+        self._triton = triton.jit(source, do_not_specialize=sizes)
+        self._gluon = gluon.jit(source, do_not_specialize=sizes)
 
     def __call__(self, programs: int, tiling: Tiling, **arguments: Any) -> None:
-        (self._gluon if tiling.gluon else self._triton)(
-            programs,
+        (self._gluon if tiling.gluon else self._triton)[(programs,)](
             **arguments,
             TILING=tiling,
             num_warps=tiling.warps,
             num_stages=tiling.stages,
             maxnreg=tiling.max_registers,
+            enable_fp_fusion=True,  # Triton 3.10 turns it off by default
         )
 
 
@@ -50,13 +45,13 @@ def describe(x: Tensor, tiling: Tiling) -> Any:
     """Describe an addressable `[B,T,H,D]` for the loop to stream."""
     geometry = tile_geometry(x, tiling.step)
     if tiling.gluon:
-        return _GluonDescriptor(x, *geometry, _TILE_LAYOUT)
-    return Descriptor(x, *geometry)
+        return GluonDescriptor(x, *geometry, _TILE_LAYOUT)
+    return TensorDescriptor(x, *geometry)
 
 
 def describe_statistics(statistics: Tensor, tiling: Tiling) -> Any:
     """Describe the statistics that `store_statistics` wrote."""
     geometry = [statistics.numel()], [1], [tiling.step]
     if tiling.gluon:
-        return _GluonDescriptor(statistics, *geometry, _STATISTICS_LAYOUT)
-    return Descriptor(statistics, *geometry)
+        return GluonDescriptor(statistics, *geometry, _STATISTICS_LAYOUT)
+    return TensorDescriptor(statistics, *geometry)

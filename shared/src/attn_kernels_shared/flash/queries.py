@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..softmax import LN_2
+from ..triton_tools.softmax import LN_2
 
 
 class Queries(NamedTuple):

@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..addressing import load_rows, store_rows
+from ..triton_tools.addressing import load_rows, store_rows
 
 
 @gluon.constexpr_function

@@ -11,7 +11,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..sizes import ceil_div
+from ..runtime.sizes import ceil_div
 from .config import LARGEST_TILE
 
 

@@ -10,8 +10,8 @@ from typing import Any
 import tilelang.language as T
 from torch import Tensor
 
-from .. import tilelang_tools as tools
-from ..tilelang_tools import packed
+from . import compiling as tools
+from .compiling import packed
 from .loads import TILE, Buffer, Expr, Signature
 
 _WARPS = 4

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from .._shared.addressing import addressable
+from .._shared.triton_tools.addressing import addressable
 from .backward_keys import backward_keys
 from .backward_queries import backward_queries
 from .chain import Schedule

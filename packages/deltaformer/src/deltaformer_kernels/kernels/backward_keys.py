@@ -16,10 +16,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared.addressing import describe
-from .._shared.launching import Launcher, architecture
-from .._shared.sizes import padded_dim
-from .._shared.softmax import LOG2_E
+from .._shared.runtime.card import architecture
+from .._shared.runtime.sizes import padded_dim
+from .._shared.triton_tools.addressing import describe
+from .._shared.triton_tools.softmax import LOG2_E
 from .chain import Schedule, publish, take_ticket, wait_for
 from .config import configs_for
 from .memory import load_beta, load_rows, locate, locate_padding, read_rows, stat_index, store_rows
@@ -37,7 +37,6 @@ def _own_probabilities(
     return tl.exp2(tl.where(visible, tl.dot(k, q.T) * log2_scale - lse[None, :], -float("inf")))
 
 
-@Launcher
 @triton.jit(do_not_specialize=["tokens", "heads", "ratio"])
 def backward_keys_kernel(
     q_desc: tl.tensor_descriptor,
@@ -178,10 +177,13 @@ def backward_keys(
     for launch in ["solve_and_grad_k"] if "solve_and_grad_k" in configs else ["solve", "grad_k"]:
         config = configs[launch]
         tiles = schedule.tiles(config.block)
-        backward_keys_kernel(
-            tiles.shape[0] * heads,
-            *(describe(x, config.block) for x in (q, k, u, grad_out)),
-            *(describe(x, config.loop_block) for x in (q, grad_a)),
+        backward_keys_kernel[(tiles.shape[0] * heads,)](
+            q_desc=describe(q, config.block),
+            k_desc=describe(k, config.block),
+            u_desc=describe(u, config.block),
+            grad_out_desc=describe(grad_out, config.block),
+            q_loop_desc=describe(q, config.loop_block),
+            grad_a_loop_desc=describe(grad_a, config.loop_block),
             beta_ptr=beta.contiguous(),
             u_ptr=u,
             a_ptr=a,

@@ -11,17 +11,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared.addressing import describe
-from .._shared.launching import Launcher
-from .._shared.sizes import padded_dim
-from .._shared.softmax import LOG2_E
-from .._shared.tiles import read_tile
+from .._shared.runtime.sizes import padded_dim
+from .._shared.triton_tools.addressing import describe
+from .._shared.triton_tools.softmax import LOG2_E
 from .chain import Schedule
 from .config import configs_for
 from .memory import load_rows, locate, stat_index, store_rows
+from .tiles import read_tile
 
 
-@Launcher
 @triton.jit(do_not_specialize=["tokens", "heads", "ratio"])
 def backward_queries_kernel(
     q_desc: tl.tensor_descriptor,
@@ -98,10 +96,11 @@ def backward_queries(
     config = configs_for(dim)["grad_q"]
     grad_q = q.new_empty(q.shape)
     tiles = schedule.tiles(config.block)
-    backward_queries_kernel(
-        tiles.shape[0] * heads,
-        *(describe(x, config.block) for x in (q, grad_a)),
-        *(describe(x, config.loop_block) for x in (k, u)),
+    backward_queries_kernel[(tiles.shape[0] * heads,)](
+        q_desc=describe(q, config.block),
+        grad_a_desc=describe(grad_a, config.block),
+        k_loop_desc=describe(k, config.loop_block),
+        u_loop_desc=describe(u, config.loop_block),
         lse_ptr=lse,
         delta_ptr=delta,
         grad_logit_ptr=grad_logit,

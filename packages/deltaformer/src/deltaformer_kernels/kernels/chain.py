@@ -11,9 +11,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared.sizes import ceil_div
-from .._shared.tiles import Tile, count_sequences, prepare_tiles, read_tile
+from .._shared.runtime.sizes import ceil_div
 from .config import chains_at_once
+from .tiles import Tile, count_sequences, prepare_tiles, read_tile
 
 # Each counter has a 32-byte sector to itself, so that polling one does not delay the others.
 _SPACING = tl.constexpr(8)

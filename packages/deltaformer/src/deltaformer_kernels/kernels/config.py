@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._shared.launching import architecture
-from .._shared.sizes import padded_dim
+from .._shared.runtime.card import architecture
+from .._shared.runtime.sizes import padded_dim
 
 
 class Config(NamedTuple):
@@ -29,6 +29,7 @@ class Config(NamedTuple):
             "num_warps": self.warps,
             "num_stages": self.stages,
             "maxnreg": self.max_registers,
+            "enable_fp_fusion": True,  # Triton 3.10 turns it off by default
         }
 
 

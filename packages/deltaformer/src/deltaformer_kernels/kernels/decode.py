@@ -11,9 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared.launching import Launcher
-from .._shared.sizes import padded_dim
-from .._shared.softmax import LOG2_E, NO_SCORE, softmax_step
+from .._shared.runtime.sizes import padded_dim
+from .._shared.triton_tools.softmax import LOG2_E, NO_SCORE, softmax_step
 from .config import configs_for, decode_programs, multiprocessors
 from .memory import Rows, load_beta, read_rows, store_rows
 from .primitives import finish_softmax, gates, invert, solve
@@ -26,7 +25,6 @@ def _rows(token: tl.tensor, head: tl.tensor, heads: tl.tensor, valid: tl.tensor)
     return Rows(token * heads + head, tl.arange(0, valid.shape[0]) * heads, valid)
 
 
-@Launcher
 @triton.jit(do_not_specialize=_SIZES)
 def decode_split_kernel(
     q_ptr: tl.tensor,
@@ -73,7 +71,6 @@ def decode_split_kernel(
     tl.store(part_sum_ptr + part.base + part.steps, row_sum, valid)
 
 
-@Launcher
 @triton.jit(do_not_specialize=_SIZES, debug=True)  # debug keeps the assertion
 def decode_finish_kernel(
     q_ptr: tl.tensor,
@@ -183,15 +180,13 @@ def decode(
         "BLOCK_D": padded_dim(dim),
         "BLOCK": config.block if tokens <= config.block else slab,
     }
-    decode_split_kernel(
-        batch * splits * heads,
+    decode_split_kernel[(batch * splits * heads,)](
         **common,
         LOOP_BLOCK=config.loop_block,
         num_warps=config.warps,
         num_stages=config.stages,
     )
-    decode_finish_kernel(
-        batch * heads,
+    decode_finish_kernel[(batch * heads,)](
         **common,
         k_ptr=k.contiguous(),
         v_ptr=v.contiguous(),

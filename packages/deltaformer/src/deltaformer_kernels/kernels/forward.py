@@ -12,17 +12,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared.addressing import addressable, describe
-from .._shared.launching import Launcher, architecture
-from .._shared.sizes import padded_dim
-from .._shared.softmax import LOG2_E, NO_SCORE, softmax_step
+from .._shared.runtime.card import architecture
+from .._shared.runtime.sizes import padded_dim
+from .._shared.triton_tools.addressing import addressable, describe
+from .._shared.triton_tools.softmax import LOG2_E, NO_SCORE, softmax_step
 from .chain import Schedule, publish, take_ticket, wait_for
 from .config import configs_for
 from .memory import load_beta, load_rows, locate, locate_padding, stat_index, store_rows
 from .primitives import finish_softmax, gates, invert, solve
 
 
-@Launcher
 @triton.jit(do_not_specialize=["tokens", "heads", "ratio", "gated", "keep_a"])
 def forward_kernel(
     q_desc: tl.tensor_descriptor,
@@ -141,13 +140,13 @@ def forward(
     lse, gate_logit = (q.new_empty(batch, heads, tokens, dtype=torch.float32) for _ in range(2))
     schedule = Schedule(q, offsets, lengths)
     tiles = schedule.tiles(config.block)
-    forward_kernel(
-        tiles.shape[0] * heads,
-        *(describe(x, config.block) for x in (q, k, v, u)),
-        *(
-            None if config.loop_block == config.block else describe(x, config.loop_block)
-            for x in (k, u)
-        ),
+    forward_kernel[(tiles.shape[0] * heads,)](
+        q_desc=describe(q, config.block),
+        k_desc=describe(k, config.block),
+        v_desc=describe(v, config.block),
+        u_desc=describe(u, config.block),
+        k_loop_desc=describe(k, config.loop_block) if config.loop_block != config.block else None,
+        u_loop_desc=describe(u, config.loop_block) if config.loop_block != config.block else None,
         beta_ptr=beta.contiguous(),
         out_ptr=out,
         u_ptr=u,

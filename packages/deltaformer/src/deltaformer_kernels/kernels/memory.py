@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .._shared.tiles import Tile
+from .tiles import Tile
 
 
 @triton.jit

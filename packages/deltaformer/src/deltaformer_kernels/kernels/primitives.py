@@ -7,7 +7,7 @@
 import triton
 import triton.language as tl
 
-from .._shared.softmax import exponent, softmax_step
+from .._shared.triton_tools.softmax import exponent, softmax_step
 
 
 @triton.jit

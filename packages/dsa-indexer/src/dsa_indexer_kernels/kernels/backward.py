@@ -15,9 +15,10 @@ import tilelang.language as T
 import torch
 from torch import Tensor
 
-from .._shared import tilelang_tools as tools
 from .._shared.checks import alert_not_deterministic
+from .._shared.gathering import compiling as tools
 from .._shared.gathering import fragments
+from .._shared.gathering.compiling import dtype_name, packed, rows_packed
 from .._shared.gathering.loads import (
     CHUNK,
     GROUP,
@@ -35,7 +36,6 @@ from .._shared.gathering.loads import (
     swizzle,
 )
 from .._shared.gathering.plan import make_plan
-from .._shared.tilelang_tools import dtype_name, packed, rows_packed
 from . import config
 
 

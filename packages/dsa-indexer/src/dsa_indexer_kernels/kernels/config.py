@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from .._shared.sizes import power_of_two
+from .._shared.runtime.sizes import power_of_two
 
 SCRATCH_BYTES = 896 * 2**20  # for one slab of scores
 

@@ -10,8 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared.launching import Launcher
-from .._shared.tilelang_tools import packed, rows_packed
+from .._shared.gathering.compiling import packed, rows_packed
 from .config import power_of_two, tile_channels
 
 _UNDERFLOW = tl.constexpr(1e-30)  # well above where fp32 starts to lose a probability's digits
@@ -31,7 +30,6 @@ def _slots(
     return slots, index, (index >= 0) & (index < visible)
 
 
-@Launcher
 @triton.jit(do_not_specialize=["heads", "topk", "index_stride"])
 def loss_kernel(
     q_ptr: tl.tensor,
@@ -116,9 +114,10 @@ def kl_loss(
     """Launch the loss. See `reference.kl_loss`."""
     (tokens, heads, dim), indices = q.shape, rows_packed(indices)
     loss, grad_scores = (q.new_empty(s, dtype=torch.float32) for s in (tokens, indices.shape))
-    loss_kernel(
-        tokens,
-        *map(packed, (q, weights, k)),
+    loss_kernel[(tokens,)](
+        q_ptr=packed(q),
+        weights_ptr=packed(weights),
+        k_ptr=packed(k),
         indices_ptr=indices,
         ranges_ptr=packed(key_ranges),
         target_ptr=packed(target),
@@ -135,5 +134,6 @@ def kl_loss(
         KEYS=64,
         RUN=2048,
         num_stages=3,
+        enable_fp_fusion=True,  # Triton 3.10 turns it off by default
     )
     return loss, grad_scores

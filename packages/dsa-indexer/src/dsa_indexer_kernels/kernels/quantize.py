@@ -9,15 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared.launching import Launcher
-from .._shared.sizes import ceil_div
-from .._shared.tilelang_tools import packed
+from .._shared.gathering.compiling import packed
+from .._shared.runtime.sizes import ceil_div
 from .config import power_of_two, tile_channels
 
 _ROWS = 64
 
 
-@Launcher
 @triton.jit(do_not_specialize=["count"])
 def quantize_kernel(
     x_ptr: tl.tensor,
@@ -36,7 +34,7 @@ def quantize_kernel(
     parity = channels[:, None] & channels[None, :]
     for level in tl.static_range(3):
         parity ^= parity >> (4 >> level)
-    rotated = tl.dot(x, (1.0 - 2.0 * (parity & 1)).to(x.dtype)) * (ROTATED**-0.5)
+    rotated = tl.dot(x, (1.0 - 2.0 * (parity & 1)).to(x.dtype)) * (ROTATED**-0.5)  # [rows, ROTATED]
     if UE8M0:
         rotated = rotated.to(tl.bfloat16).to(tl.float32)
         scale = tl.div_rn(tl.maximum(tl.max(tl.abs(rotated), 1), 1e-4), 448.0)
@@ -55,8 +53,7 @@ def quantize(x: Tensor, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
     dim, rotated = x.shape[-1], power_of_two(x.shape[-1], 16)
     rounded = x.new_empty(*x.shape[:-1], rotated, dtype=torch.float8_e4m3fn)
     scale = x.new_empty(x.shape[:-1], dtype=torch.float32)
-    quantize_kernel(
-        ceil_div(scale.numel(), _ROWS),
+    quantize_kernel[(ceil_div(scale.numel(), _ROWS),)](
         x_ptr=packed(x),
         rounded_ptr=rounded,
         scale_ptr=scale,

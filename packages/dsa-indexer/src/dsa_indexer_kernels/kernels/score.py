@@ -10,10 +10,9 @@ and one's sum overlaps the other's product.
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .._shared.addressing import Descriptor
-from .._shared.launching import Launcher
-from .._shared.sizes import ceil_div
+from .._shared.runtime.sizes import ceil_div
 from .config import power_of_two, score_config, tile_channels
 
 
@@ -33,7 +32,6 @@ def _store_as_held(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> N
     )
 
 
-@Launcher
 @triton.jit(do_not_specialize=["first_token", "end_token", "heads", "width", "runs"])
 def score_kernel(
     q_ptr: tl.tensor,
@@ -106,11 +104,10 @@ def score(
     padded_heads = power_of_two(heads, 16)
     queries = config.columns // padded_heads
     runs = ceil_div(k.shape[0], config.keys_per_program)
-    score_kernel(
-        ceil_div(len(slab), queries) * runs,
+    score_kernel[(ceil_div(len(slab), queries) * runs,)](
         q_ptr=q,
         weights_ptr=weights,
-        k_desc=Descriptor(k, list(k.shape), [dim, 1], [config.key_block, channels]),
+        k_desc=TensorDescriptor(k, list(k.shape), [dim, 1], [config.key_block, channels]),
         k_scale_ptr=k_scale,
         ranges_ptr=key_ranges,
         scores_ptr=scores,
@@ -126,4 +123,5 @@ def score(
         RUN=config.keys_per_program,
         num_warps=config.warps,
         num_stages=config.stages,
+        enable_fp_fusion=True,  # Triton 3.10 turns it off by default
     )

@@ -10,9 +10,9 @@ import tilelang.language as T
 import torch
 from torch import Tensor
 
-from .._shared import tilelang_tools as tools
-from .._shared.sizes import ceil_div
-from .._shared.tilelang_tools import packed
+from .._shared.gathering import compiling as tools
+from .._shared.gathering.compiling import packed
+from .._shared.runtime.sizes import ceil_div
 from . import config
 from .score import score
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from .._shared.gathering.compiling import Gpu
 from .._shared.gathering.loads import CHUNK, padded
-from .._shared.tilelang_tools import Gpu
 
 MOST_LINED_UP = 2048  # the longest rows that a program can match against their neighbours
 

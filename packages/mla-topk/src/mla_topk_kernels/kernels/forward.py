@@ -11,7 +11,8 @@ import tilelang.language as T
 import torch
 from torch import Tensor
 
-from .._shared import tilelang_tools as tools
+from .._shared.gathering import compiling as tools
+from .._shared.gathering.compiling import dtype_name, packed, rows_packed
 from .._shared.gathering.loads import (
     CHUNK,
     GROUP,
@@ -29,7 +30,6 @@ from .._shared.gathering.loads import (
     swizzle,
 )
 from .._shared.gathering.plan import make_plan
-from .._shared.tilelang_tools import dtype_name, packed, rows_packed
 from . import config
 from .forward_hopper import forward_hopper_kernel
 from .primitives import LOG2_E, NO_SCORE, output_scale, sink_of, store_statistics

@@ -12,7 +12,8 @@ import tilelang.language as T
 import torch
 from torch import Tensor
 
-from .._shared import tilelang_tools as tools
+from .._shared.gathering import compiling as tools
+from .._shared.gathering.compiling import dtype_name, packed, rows_packed
 from .._shared.gathering.loads import (
     CHUNK,
     GROUP,
@@ -28,7 +29,6 @@ from .._shared.gathering.loads import (
     swizzle,
 )
 from .._shared.gathering.plan import find_tiles
-from .._shared.tilelang_tools import dtype_name, packed, rows_packed
 from . import config
 from .primitives import LOG2_E, log2_lse
 from .stream import Stream, score_tile, start_stream

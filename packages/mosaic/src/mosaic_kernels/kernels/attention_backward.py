@@ -9,10 +9,10 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shared import flash
-from .._shared.addressing import View, view
 from .._shared.checks import alert_not_deterministic
-from .._shared.sizes import ceil_div
-from .._shared.softmax import LOG2_E
+from .._shared.runtime.sizes import ceil_div
+from .._shared.triton_tools.addressing import View, view
+from .._shared.triton_tools.softmax import LOG2_E
 from .prepare import Softmax, prepare
 from .tiles import fetch_tile, window_walk
 
@@ -35,6 +35,7 @@ def backward_kernel(
     inverse_length: tl.int32,
     parts: tl.int32,
     log2_scale: tl.tensor,
+    softcap: tl.tensor,
     LOCAL: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
@@ -54,7 +55,7 @@ def backward_kernel(
     head_size = padded.to(tl.int64) * TILING.width
     sums_ptr += batch * (heads + 2 * kv_heads) * head_size
     descs = q_desc, grad_out_desc, statistics_desc
-    grad_k, grad_v = flash.zeros(TILING), flash.zeros(TILING)
+    grad_k, grad_v = flash.zeros(TILING), flash.zeros(TILING)  # [keys, width]
 
     # grad_out and the statistics hold the local branch's batch, then the selected one's.
     if LOCAL:  # noqa: SIM102 (the outer condition is decided when compiling)
@@ -64,7 +65,7 @@ def backward_kernel(
             queries = flash.locate_queries(descs, sums_ptr, batch, batch, head, padded, TILING)
             walk = window_walk(first, window, tokens, TILING)
             grad_k, grad_v = flash.differentiate(
-                keys, values, grad_k, grad_v, queries, walk, log2_scale, TILING
+                keys, values, grad_k, grad_v, queries, walk, log2_scale, TILING, softcap
             )
     if inverse_ptr is not None:
         keys = fetch_tile(k, batch, kv_head, first, tokens, TILING)
@@ -79,7 +80,7 @@ def backward_kernel(
             TILING,
         )
         grad_k, grad_v = flash.differentiate(
-            keys, values, grad_k, grad_v, queries, choosers, log2_scale, TILING
+            keys, values, grad_k, grad_v, queries, choosers, log2_scale, TILING, softcap
         )
     sums_ptr += (heads + kv_head) * head_size + first.to(tl.int64) * TILING.width
     flash.add_to_sums(sums_ptr, grad_k, TILING)
@@ -93,6 +94,7 @@ def accumulate(
     k: Tensor,
     v: Tensor,
     scale: float,
+    softcap: float | None = None,
     *,
     window: int | None = None,
     block_size: int | None = None,
@@ -126,6 +128,7 @@ def accumulate(
         inverse_length=0 if inverse is None else inverse.shape[1],
         parts=parts,
         log2_scale=scale * LOG2_E,
+        softcap=softcap,
         LOCAL=int(window is not None),
     )
     return sums

@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shared import flash
-from .._shared.addressing import View, view
-from .._shared.sizes import ceil_div
-from .._shared.softmax import LOG2_E
+from .._shared.runtime.sizes import ceil_div
+from .._shared.triton_tools.addressing import View, view
+from .._shared.triton_tools.softmax import LOG2_E
 from .tiles import fetch_tile, window_walk
 
 
@@ -45,6 +45,7 @@ def forward_kernel(
     window: tl.int32,
     slots: tl.int32,
     log2_scale: tl.tensor,
+    softcap: tl.tensor,
     LOCAL: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
@@ -59,9 +60,11 @@ def forward_kernel(
     local_ptr = out_ptr if branches_ptr is None else branches_ptr
 
     if LOCAL:
-        queries = fetch_tile(q, batch, head, first, tokens, TILING)
+        queries = fetch_tile(q, batch, head, first, tokens, TILING)  # [queries, width]
         walk = window_walk(first, window, tokens, TILING)
-        out, lse = flash.attend(queries, k_desc, v_desc, batch, kv_head, walk, log2_scale, TILING)
+        out, lse = flash.attend(
+            queries, k_desc, v_desc, batch, kv_head, walk, log2_scale, TILING, softcap
+        )
         row, valid = _locate(base, tokens - first, heads, TILING)
         if lse_ptr is not None:
             tl.store(lse_ptr + row, lse, valid)
@@ -73,14 +76,16 @@ def forward_kernel(
         count = slots if counts_ptr is None else tl.load(counts_ptr + own)
         end = tokens + 0 * flash.rows(TILING)
         chosen = flash.listed(lists_ptr + own * slots, count, end, tokens, TILING)
-        out, lse = flash.attend(queries, k_desc, v_desc, batch, kv_head, chosen, log2_scale, TILING)
+        out, lse = flash.attend(
+            queries, k_desc, v_desc, batch, kv_head, chosen, log2_scale, TILING, softcap
+        )
         row, valid = _locate(base, tokens - first, heads, TILING)
 
     if weights_ptr is not None:  # all the loads go first, so that they wait together
         local_weight = tl.load(weights_ptr + row, valid)
         compressed_weight = tl.load(weights_ptr + branch + row, valid)
         selected_weight = tl.load(weights_ptr + 2 * branch + row, valid)
-        local = flash.fetch(local_ptr + row * TILING.dim, valid, TILING)
+        local = flash.fetch(local_ptr + row * TILING.dim, valid, TILING)  # [queries, width]
         if compressed_ptr is not None:
             own_row = compressed_ptr + (block * heads + head) * TILING.dim + 0 * row
             compressed = flash.fetch(own_row, valid, TILING)
@@ -103,6 +108,7 @@ def attend(
     out: Tensor,
     lse: Tensor | None,
     scale: float,
+    softcap: float | None = None,
     *,
     window: int | None = None,
     block_size: int | None = None,
@@ -138,5 +144,6 @@ def attend(
         window=min(window or tokens, tokens),
         slots=0 if lists is None else lists.shape[-1],
         log2_scale=scale * LOG2_E,
+        softcap=softcap,
         LOCAL=int(window is not None),
     )

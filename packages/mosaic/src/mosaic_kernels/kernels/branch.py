@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._shared.addressing import addressable
+from .._shared.triton_tools.addressing import addressable
 from .attention_backward import accumulate
 from .attention_forward import attend
 from .gradients import gradients
@@ -12,16 +12,22 @@ from .prepare import Softmax
 
 
 def forward(
-    q: Tensor, k: Tensor, v: Tensor, block_indices: Tensor | None, block_size: int, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    block_indices: Tensor | None,
+    block_size: int,
+    scale: float,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Launch the forward pass. See `reference.forward`."""
     q, k, v = map(addressable, (q, k, v))
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
     if block_indices is None:
-        attend(q, k, v, out, lse, scale, window=block_size)
+        attend(q, k, v, out, lse, scale, softcap, window=block_size)
         return out, lse, q.new_empty(0, dtype=torch.int32)
     lists, counts = distinct_blocks(block_indices)
-    attend(q, k, v, out, lse, scale, block_size=block_size, lists=lists, counts=counts)
+    attend(q, k, v, out, lse, scale, softcap, block_size=block_size, lists=lists, counts=counts)
     return out, lse, lists
 
 
@@ -36,10 +42,11 @@ def backward(
     lists: Tensor | None,
     block_size: int,
     scale: float,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Launch the backward pass. See `reference.backward`."""
     grad_out, q, k, v = map(addressable, (grad_out, q, k, v))
-    inputs = grad_out, Softmax(grad_out, grad_lse, out, lse), q, k, v, scale
+    inputs = grad_out, Softmax(grad_out, grad_lse, out, lse), q, k, v, scale, softcap
     if lists is None:
         sums = accumulate(*inputs, window=block_size)
     else:

@@ -8,13 +8,11 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shared import flash
-from .._shared.addressing import store_rows, tile_width
-from .._shared.launching import Launcher
-from .._shared.sizes import ceil_div
+from .._shared.runtime.sizes import ceil_div
+from .._shared.triton_tools.addressing import store_rows, tile_width
 from . import config
 
 
-@Launcher
 @triton.jit(do_not_specialize=["tokens", "padded", "padded_blocks", "heads", "kv_heads"])
 def gradients_kernel(
     sums_ptr: tl.tensor,
@@ -36,7 +34,7 @@ def gradients_kernel(
     program, tiles, all_heads = tl.program_id(0), tl.cdiv(tokens, ROWS), heads + 2 * kv_heads
     batch, head = (program // all_heads // tiles).to(tl.int64), program % all_heads
     first, own = program // all_heads % tiles * ROWS, batch * all_heads + head
-    grad = flash.read_sums(sums_ptr + (own * padded + first) * width, ROWS, width)
+    grad = flash.read_sums(sums_ptr + (own * padded + first) * width, ROWS, width)  # [ROWS, width]
     if pooled_sums_ptr is not None:
         block = first // BLOCK_SIZE
         of_mean = flash.read_row(pooled_sums_ptr + own * padded_blocks * width, block, width)
@@ -63,13 +61,14 @@ def gradients(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the three gradients, in the shapes and dtype of q and k."""
     batch, tokens, heads, dim = q.shape
-    result = q.new_empty(q.shape), k.new_empty(k.shape), k.new_empty(k.shape)
+    grad_q, grad_k, grad_v = q.new_empty(q.shape), k.new_empty(k.shape), k.new_empty(k.shape)
     rows = config.streaming_rows(dim, block_size)
-    gradients_kernel(
-        batch * ceil_div(tokens, rows) * sums.shape[1],
-        sums,
-        pooled_sums,
-        *result,
+    gradients_kernel[(batch * ceil_div(tokens, rows) * sums.shape[1],)](
+        sums_ptr=sums,
+        pooled_sums_ptr=pooled_sums,
+        grad_q_ptr=grad_q,
+        grad_k_ptr=grad_k,
+        grad_v_ptr=grad_v,
         tokens=tokens,
         padded=sums.shape[2],
         padded_blocks=0 if pooled_sums is None else pooled_sums.shape[2],
@@ -80,4 +79,4 @@ def gradients(
         ROWS=rows,
         DIM=dim,
     )
-    return result
+    return grad_q, grad_k, grad_v

@@ -5,11 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared.launching import Launcher
 from . import config
 
 
-@Launcher
 @triton.jit(do_not_specialize=["blocks", "slots"])
 def lists_kernel(
     indices_ptr: tl.tensor,
@@ -42,8 +40,7 @@ def distinct_blocks(block_indices: Tensor) -> tuple[Tensor, Tensor]:
     """Return `reference.distinct_blocks`, and each list's length."""
     indices = block_indices.contiguous()
     lists, counts = torch.empty_like(indices), indices.new_empty(indices.shape[:3])
-    lists_kernel(
-        counts.numel(),
+    lists_kernel[(counts.numel(),)](
         indices_ptr=indices,
         lists_ptr=lists,
         counts_ptr=counts,

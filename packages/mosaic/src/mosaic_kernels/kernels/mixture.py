@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._shared.addressing import addressable
+from .._shared.triton_tools.addressing import addressable
 from .attention_backward import accumulate
 from .attention_forward import attend
 from .gradients import gradients
@@ -64,18 +64,21 @@ def mixed_forward(
     compress: bool,
     gqa: bool,
     training: bool,
-) -> tuple[Tensor, ...]:
+    scale: float,
+    softcap: float | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return `reference.three_branches` for the blocks that `topk` picks, then a `Saved`."""
     q, k, v = map(addressable, (q, k, v))
     saved = Saved.empty(q, k, block_size, block_count, compress, training)
-    out, scale = q.new_empty(q.shape), q.shape[-1] ** -0.5
+    out = q.new_empty(q.shape)
     if compress or block_count:
         exact = pool(q, k, v, saved.pooled, block_size)
     if block_count:
-        select(*_split(exact, q, k)[:2], saved.lists, gqa)
+        exact_q, exact_k, _ = _split(exact, q, k)
+        select(exact_q, exact_k, saved.lists, gqa)
     if compress:
         results = saved.compressed, saved.compressed_lse
-        attend(*_split(saved.pooled, q, k), *results, scale, window=saved.pooled.shape[1])
+        attend(*_split(saved.pooled, q, k), *results, scale, softcap, window=saved.pooled.shape[1])
     attend(
         q,
         k,
@@ -83,6 +86,7 @@ def mixed_forward(
         out,
         _given(saved.lse),
         scale,
+        softcap,
         window=window,
         block_size=block_size,
         lists=_given(saved.lists),
@@ -102,22 +106,33 @@ def mixed_backward(
     kept: list[Tensor],
     window: int,
     block_size: int,
+    scale: float,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of q, k, v and the weights."""
     grad_out, q, k, v = map(addressable, (grad_out, q, k, v))
-    saved, scale = Saved(*(x.contiguous() for x in kept)), q.shape[-1] ** -0.5
+    saved = Saved(*(x.contiguous() for x in kept))
     outputs = saved.branches, saved.lse, _given(saved.compressed)
     grad_branches, own, grad_compressed, grad_weights = ungate(
         grad_out, weights.contiguous(), *outputs, block_size
     )
     lists, pooled_sums = _given(saved.lists), None
     sums = accumulate(
-        grad_branches, own, q, k, v, scale, window=window, block_size=block_size, lists=lists
+        grad_branches,
+        own,
+        q,
+        k,
+        v,
+        scale,
+        softcap,
+        window=window,
+        block_size=block_size,
+        lists=lists,
     )
     del grad_branches  # so that the gradients can take its memory
     if grad_compressed is not None:
         softmax = Softmax(grad_compressed, None, saved.compressed, saved.compressed_lse)
         pooled = _split(saved.pooled, q, k)
         blocks = saved.pooled.shape[1]
-        pooled_sums = accumulate(grad_compressed, softmax, *pooled, scale, window=blocks)
+        pooled_sums = accumulate(grad_compressed, softmax, *pooled, scale, softcap, window=blocks)
     return *gradients(sums, q, k, scale, pooled_sums, block_size), grad_weights

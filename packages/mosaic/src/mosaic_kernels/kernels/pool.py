@@ -5,13 +5,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared.addressing import View, load_rows, row_pointers, tile_width, view
-from .._shared.launching import Launcher
-from .._shared.sizes import ceil_div
+from .._shared.runtime.sizes import ceil_div
+from .._shared.triton_tools.addressing import View, load_rows, row_pointers, tile_width, view
 from . import config
 
 
-@Launcher
 @triton.jit(do_not_specialize=["tokens", "heads", "kv_heads"])
 def pool_kernel(
     q: View,
@@ -50,9 +48,10 @@ def pool(q: Tensor, k: Tensor, v: Tensor, rounded: Tensor, block_size: int) -> T
     """Return the means as fp32 `[B,N,H+2·Hkv,D]`, and write them to `rounded` too."""
     batch, tokens, heads, dim = q.shape
     exact = torch.empty_like(rounded, dtype=torch.float32)
-    pool_kernel(
-        batch * ceil_div(tokens, block_size) * rounded.shape[2],
-        *map(view, (q, k, v)),
+    pool_kernel[(batch * ceil_div(tokens, block_size) * rounded.shape[2],)](
+        q=view(q),
+        k=view(k),
+        v=view(v),
         exact_ptr=exact,
         rounded_ptr=rounded,
         tokens=tokens,

@@ -13,9 +13,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shared import flash
-from .._shared.addressing import View, load_rows, row_pointers, tile_width, view
-from .._shared.launching import Launcher
-from .._shared.sizes import ceil_div, padded_dim
+from .._shared.runtime.sizes import ceil_div, padded_dim
+from .._shared.triton_tools.addressing import View, load_rows, row_pointers, tile_width, view
 from . import config
 from .invert import Sizes, invert, sizes_of
 
@@ -36,7 +35,6 @@ class Prepared(NamedTuple):
     parts: int  # the rows of the inverse's table
 
 
-@Launcher
 @triton.jit(do_not_specialize=["groups", "tokens", "padded", "heads", "kv_heads", *Sizes._fields])
 def prepare_kernel(
     grad_out: View,
@@ -80,7 +78,7 @@ def prepare_kernel(
             token = first + tl.arange(0, ROWS)
             valid, row = token < tokens, (batch * tokens + token) * heads + head
             grad = load_rows(row_pointers(grad_out, batch, token, head), valid, DIM).to(tl.float32)
-            delta = tl.sum(grad * load_rows(out_ptr + row * DIM, valid, DIM), 1)
+            delta = tl.sum(grad * load_rows(out_ptr + row * DIM, valid, DIM), 1)  # [tokens]
             if grad_lse_ptr is not None:
                 delta -= tl.load(grad_lse_ptr + row, valid)
             lse = tl.load(lse_ptr + row, valid)
@@ -95,17 +93,20 @@ def prepare(
     padded, rows = flash.padded_tokens(tokens, block_size), config.streaming_rows(dim)
     sums = q.new_empty(batch, heads + 2 * kv_heads, padded, padded_dim(dim), dtype=torch.float32)
     if isinstance(source, Softmax):
-        statistics = sums.new_empty(batch, heads, 2, padded)
-        inputs = [view(source.grad_out), *[x if x is None else x.contiguous() for x in source[1:]]]
+        statistics, grad_out = sums.new_empty(batch, heads, 2, padded), view(source.grad_out)
+        grad_lse = None if source.grad_lse is None else source.grad_lse.contiguous()
+        out, lse = source.out.contiguous(), source.lse.contiguous()
     else:
-        statistics, inputs = source, [None] * len(Softmax._fields)
+        statistics, grad_out, grad_lse, out, lse = source, None, None, None, None
     groups, sizes, inverse = 0, Sizes(), None
     if lists is not None:
         groups, sizes = batch * kv_heads, sizes_of(lists)
         inverse = lists.new_empty(groups, sizes.length)
-    prepare_kernel(
-        groups + batch * (heads + 2 * kv_heads) * ceil_div(tokens, rows),
-        *inputs,
+    prepare_kernel[(groups + batch * (heads + 2 * kv_heads) * ceil_div(tokens, rows),)](
+        grad_out=grad_out,
+        grad_lse_ptr=grad_lse,
+        out_ptr=out,
+        lse_ptr=lse,
         lists_ptr=lists,
         statistics_ptr=statistics,
         sums_ptr=sums,

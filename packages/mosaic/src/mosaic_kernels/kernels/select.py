@@ -10,9 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared.addressing import View, addressable, load_rows, row_pointers, view
-from .._shared.launching import Launcher
-from .._shared.sizes import ceil_div
+from .._shared.runtime.sizes import ceil_div
+from .._shared.triton_tools.addressing import View, addressable, load_rows, row_pointers, view
 from . import config
 
 _LANES = tl.constexpr(32)
@@ -27,7 +26,6 @@ def _sortable(scores: tl.tensor) -> tl.tensor:
     return tl.where(scores != scores, _LAST, tl.where(bits < 0, -(bits & _LAST), bits))
 
 
-@Launcher
 @triton.jit(do_not_specialize=["blocks", "kv_heads", "ratio", "gqa"])
 def score_kernel(
     q: View,
@@ -48,6 +46,7 @@ def score_kernel(
     scores = tl.zeros([TILE, TILE], tl.float32)  # the sum, which ranks as the mean does
     for member in range(ratio):
         head = tl.where(gqa != 0, kv_head * ratio + member, member * kv_heads + kv_head)
+        # [TILE, width], and so is `keys`
         queries = load_rows(row_pointers(q, batch, block, head), block < blocks, DIM)
         keys = load_rows(row_pointers(k, batch, other, head // ratio), other < blocks, DIM)
         # Three tf32 products together are as accurate as one in fp32.
@@ -64,7 +63,6 @@ def _best(score: tl.tensor, block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return top, tl.min(tl.where(score == top, block, _LAST))
 
 
-@Launcher
 @triton.jit(do_not_specialize=["blocks", "block_count"])
 def pick_kernel(
     scores_ptr: tl.tensor, lists_ptr: tl.tensor, blocks: tl.tensor, block_count: tl.tensor
@@ -97,10 +95,9 @@ def select(q: Tensor, k: Tensor, lists: Tensor, gqa: bool) -> Tensor:
     """Fill and return `lists` `[B,N,Hkv,n]`, from addressable pooled q and k."""
     batch, blocks, kv_heads, dim = k.shape
     scores, tile = lists.new_empty(batch, blocks, kv_heads, blocks), config.score_tile(dim)
-    score_kernel(
-        batch * kv_heads * ceil_div(blocks, tile) ** 2,
-        view(q),
-        view(k),
+    score_kernel[(batch * kv_heads * ceil_div(blocks, tile) ** 2,)](
+        q=view(q),
+        k=view(k),
         scores_ptr=scores,
         blocks=blocks,
         kv_heads=kv_heads,
@@ -111,7 +108,7 @@ def select(q: Tensor, k: Tensor, lists: Tensor, gqa: bool) -> Tensor:
         num_stages=1,
     )
     rows = batch * blocks * kv_heads
-    pick_kernel(rows, scores, lists, blocks, lists.shape[-1], num_warps=1)
+    pick_kernel[(rows,)](scores, lists, blocks, block_count=lists.shape[-1], num_warps=1)
     return lists
 
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .._shared import flash
-from .._shared.addressing import View, row_pointers
+from .._shared.triton_tools.addressing import View, row_pointers
 
 
 @triton.jit

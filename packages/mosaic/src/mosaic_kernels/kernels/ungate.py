@@ -12,9 +12,15 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shared import flash
-from .._shared.addressing import View, load_rows, row_pointers, store_rows, tile_width, view
-from .._shared.launching import Launcher
-from .._shared.sizes import ceil_div
+from .._shared.runtime.sizes import ceil_div
+from .._shared.triton_tools.addressing import (
+    View,
+    load_rows,
+    row_pointers,
+    store_rows,
+    tile_width,
+    view,
+)
 from . import config
 
 
@@ -25,7 +31,6 @@ class Ungated(NamedTuple):
     grad_weights: Tensor
 
 
-@Launcher
 @triton.jit(do_not_specialize=["batches", "tokens", "padded", "heads"])
 def ungate_kernel(
     grad_out: View,
@@ -97,14 +102,16 @@ def ungate(
         None if compressed is None else torch.empty_like(compressed),
         (weights.new_empty if writes_all else weights.new_zeros)(weights.shape),
     )
-    ungate_kernel(
-        batch * ceil_div(tokens, block_size) * heads,
-        view(grad_out),
-        weights,
-        branches,
-        lse,
-        compressed,
-        *result,
+    ungate_kernel[(batch * ceil_div(tokens, block_size) * heads,)](
+        grad_out=view(grad_out),
+        weights_ptr=weights,
+        branches_ptr=branches,
+        lse_ptr=lse,
+        compressed_ptr=compressed,
+        grad_branches_ptr=result.grad_branches,
+        statistics_ptr=result.statistics,
+        grad_compressed_ptr=result.grad_compressed,
+        grad_weights_ptr=result.grad_weights,
         batches=batch,
         tokens=tokens,
         padded=result.statistics.shape[-1],

@@ -8,10 +8,10 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shared import flash
-from .._shared.addressing import View, addressable, row_pointers, view
 from .._shared.checks import alert_not_deterministic
-from .._shared.sizes import ceil_div
-from .._shared.softmax import LOG2_E
+from .._shared.runtime.sizes import ceil_div
+from .._shared.triton_tools.addressing import View, addressable, row_pointers, view
+from .._shared.triton_tools.softmax import LOG2_E
 from . import config
 from .compact import compact_queries
 from .order import order_of, take_turns, token_at
@@ -40,6 +40,7 @@ def backward_kernel(
     at_once: tl.int32,
     scale: tl.tensor,
     log2_scale: tl.tensor,
+    softcap: tl.tensor,
     GROUPED: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
@@ -50,8 +51,9 @@ def backward_kernel(
     slot = first + flash.rows(TILING)
     token, kept = token_at(own, slot), slot < own.count
 
-    grad_k, grad_v = flash.zeros(TILING), flash.zeros(TILING)
+    grad_k, grad_v = flash.zeros(TILING), flash.zeros(TILING)  # [keys, width]
     if first < own.count:
+        # [keys, width], as are the values
         keys = flash.fetch(row_pointers(k, batch, token, kv_head), kept, TILING)
         values = flash.fetch(row_pointers(v, batch, token, kv_head), kept, TILING)
         ranges_ptr += 2 * own_head.to(tl.int64) * tokens
@@ -60,7 +62,7 @@ def backward_kernel(
         sums_ptr += batch * heads * head_size
         queries = flash.locate_queries(descs, sums_ptr, batch, batch, head, padded, TILING)
         grad_k, grad_v = flash.differentiate(
-            keys, values, grad_k, grad_v, queries, walk, log2_scale, TILING
+            keys, values, grad_k, grad_v, queries, walk, log2_scale, TILING, softcap
         )
         if GROUPED:
             place = (batch * kv_heads + kv_head) * head_size + first.to(tl.int64) * TILING.width
@@ -85,6 +87,7 @@ def backward(
     allow_self: bool,
     scale: float,
     long_runs: bool = False,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Launch the backward pass. See `reference.backward`."""
     alert_not_deterministic("the backward of QK-sparse and hash attention")
@@ -120,6 +123,7 @@ def backward(
         at_once=config.heads_at_once(tokens, tiling.width),
         scale=scale,
         log2_scale=scale * LOG2_E,
+        softcap=softcap,
         GROUPED=grouped,
     )
     del compacted  # so that the gradients can take its memory

@@ -14,9 +14,15 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shared import flash
-from .._shared.addressing import View, load_rows, row_pointers, store_rows, tile_width, view
-from .._shared.launching import Launcher
-from .._shared.sizes import ceil_div, padded_dim
+from .._shared.runtime.sizes import ceil_div, padded_dim
+from .._shared.triton_tools.addressing import (
+    View,
+    load_rows,
+    row_pointers,
+    store_rows,
+    tile_width,
+    view,
+)
 from .order import order_of, token_at
 
 _REACH = tl.constexpr(flash.LARGEST_TILE)
@@ -35,7 +41,6 @@ def _spoilt(x: tl.tensor, y: tl.tensor) -> tl.tensor:
     return tl.sum(x.to(tl.float32) * 0 + y.to(tl.float32) * 0, 1)
 
 
-@Launcher
 @triton.jit(do_not_specialize=["tokens", "heads", "kv_heads"])
 def compact_keys_kernel(
     k: View,
@@ -58,14 +63,13 @@ def compact_keys_kernel(
         return
     slot = first + tl.arange(0, ROWS)
     token, kept = token_at(own, slot), slot < own.count
-    keys = load_rows(row_pointers(k, batch, token, head), kept, DIM)
+    keys = load_rows(row_pointers(k, batch, token, head), kept, DIM)  # [ROWS, width]
     values = load_rows(row_pointers(v, batch, token, head), kept, DIM)
     row = ((batch * kv_heads + head).to(tl.int64) * tokens + slot) * DIM
     store_rows(keys_ptr + row, slot < tokens, keys + _spoilt(keys, values)[:, None], DIM)
     store_rows(values_ptr + row, slot < tokens, flash.finite(values), DIM)
 
 
-@Launcher
 @triton.jit(do_not_specialize=["tokens", "padded", "heads", "kv_heads"])
 def compact_queries_kernel(
     q: View,
@@ -92,7 +96,7 @@ def compact_queries_kernel(
         return
     slot, own_head = first + tl.arange(0, ROWS), (batch * heads + head).to(tl.int64)
     token, kept = token_at(own, slot), slot < own.count
-    queries = load_rows(row_pointers(q, batch, token, head), kept, DIM)
+    queries = load_rows(row_pointers(q, batch, token, head), kept, DIM)  # [ROWS, width]
     grad = load_rows(row_pointers(grad_out, batch, token, head), kept, DIM)
     outputs = load_rows(row_pointers(out, batch, token, head), kept, DIM)
     lse = tl.load(lse_ptr + own_head * tokens + token, kept, 0.0) + _spoilt(queries, grad)
@@ -116,8 +120,7 @@ def compact_keys(k: Tensor, v: Tensor, order: Tensor, counts: Tensor) -> tuple[T
     """Return addressable k and v by slot."""
     batch, tokens, kv_heads, dim = k.shape
     keys, values, rows = _by_head(k), _by_head(v), flash.streaming_rows(dim)
-    compact_keys_kernel(
-        batch * kv_heads * ceil_div(tokens, rows),
+    compact_keys_kernel[(batch * kv_heads * ceil_div(tokens, rows),)](
         k=view(k),
         v=view(v),
         order_ptr=order,
@@ -145,13 +148,17 @@ def compact_queries(
         lse.new_empty(batch, heads, 2, padded),
         q.new_empty(batch, heads, padded, padded_dim(dim), dtype=torch.float32),
     )
-    compact_queries_kernel(
-        batch * heads * ceil_div(tokens, rows),
-        *map(view, (q, grad_out, out)),
-        lse.contiguous(),
-        order,
-        counts,
-        *result,
+    compact_queries_kernel[(batch * heads * ceil_div(tokens, rows),)](
+        q=view(q),
+        grad_out=view(grad_out),
+        out=view(out),
+        lse_ptr=lse.contiguous(),
+        order_ptr=order,
+        counts_ptr=counts,
+        queries_ptr=result.q,
+        grad_ptr=result.grad_out,
+        statistics_ptr=result.statistics,
+        sums_ptr=result.sums,
         tokens=tokens,
         padded=padded,
         heads=heads,

@@ -9,9 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shared import flash
-from .._shared.addressing import View, addressable, row_pointers, view
-from .._shared.sizes import ceil_div
-from .._shared.softmax import LOG2_E
+from .._shared.runtime.sizes import ceil_div
+from .._shared.triton_tools.addressing import View, addressable, row_pointers, view
+from .._shared.triton_tools.softmax import LOG2_E
 from . import config
 from .compact import compact_keys
 from .order import order_of, take_turns, token_at
@@ -34,6 +34,7 @@ def forward_kernel(
     kv_heads: tl.int32,
     at_once: tl.int32,
     log2_scale: tl.tensor,
+    softcap: tl.tensor,
     TILING: tl.constexpr,
 ) -> None:
     tiles = tl.cdiv(tokens, TILING.rows)
@@ -45,10 +46,12 @@ def forward_kernel(
 
     total, lse = flash.zeros(TILING), slot.to(tl.float32)  # dropped rows are set below
     if first < own.count:
-        queries = flash.fetch(rows, slot < own.count, TILING)
+        queries = flash.fetch(rows, slot < own.count, TILING)  # [queries, width]
         walk = range_walk(ranges_ptr + 2 * base, own, first, True, TILING)
         kv_head = head // (heads // kv_heads)
-        total, lse = flash.attend(queries, k_desc, v_desc, batch, kv_head, walk, log2_scale, TILING)
+        total, lse = flash.attend(
+            queries, k_desc, v_desc, batch, kv_head, walk, log2_scale, TILING, softcap
+        )
     slot = first + flash.rows(TILING)
     token, kept = token_at(own, slot), slot < own.count
     total, lse = tl.where(kept[:, None], total, 0.0), tl.where(kept, lse, -float("inf"))
@@ -66,6 +69,7 @@ def forward(
     allow_self: bool,
     scale: float,
     long_runs: bool = False,
+    softcap: float | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Launch the forward pass. See `reference.forward`."""
     batch, tokens, heads, dim = q.shape
@@ -87,7 +91,8 @@ def forward(
         tokens=tokens,
         heads=heads,
         kv_heads=k.shape[2],
-        at_once=2 * config.heads_at_once(tokens, tiling.width),  # it streams half as much
+        at_once=2 * config.heads_at_once(tokens, tiling.width),  # the forward streams half as much
         log2_scale=scale * LOG2_E,
+        softcap=softcap,
     )
     return out, lse

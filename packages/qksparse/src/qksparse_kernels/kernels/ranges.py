@@ -9,8 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shared import flash
-from .._shared.launching import Launcher
-from .._shared.sizes import ceil_div
+from .._shared.runtime.sizes import ceil_div
 from . import config
 from .order import POSITION, Order, order_of
 
@@ -26,7 +25,6 @@ def _count_below(sorted_ptr: tl.tensor, size: tl.tensor, bounds: tl.tensor) -> t
     return below
 
 
-@Launcher
 @triton.jit(do_not_specialize=["sequences", "tokens", "heads", "kv_heads", "allow_self"])
 def ranges_kernel(
     order_ptr: tl.tensor,
@@ -103,8 +101,7 @@ def ranges(
     """Return int32 `[B,H,T,2]`, for the kept slots of the queries or of the keys."""
     batch, all_heads, tokens = order.shape
     result = order.new_empty(batch, heads, tokens, 2, dtype=torch.int32)
-    ranges_kernel(
-        batch * heads * ceil_div(tokens, config.RANGE_ROWS),
+    ranges_kernel[(batch * heads * ceil_div(tokens, config.RANGE_ROWS),)](
         order_ptr=order,
         counts_ptr=counts,
         offsets_ptr=offsets,

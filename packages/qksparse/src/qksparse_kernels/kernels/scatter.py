@@ -5,13 +5,11 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shared import flash
-from .._shared.addressing import store_rows, tile_width
-from .._shared.launching import Launcher
-from .._shared.sizes import ceil_div
+from .._shared.runtime.sizes import ceil_div
+from .._shared.triton_tools.addressing import store_rows, tile_width
 from .order import order_of, token_at
 
 
-@Launcher
 @triton.jit(do_not_specialize=["tokens", "padded", "heads", "first_head", "all_heads"])
 def scatter_kernel(
     sums_ptr: tl.tensor,
@@ -37,7 +35,7 @@ def scatter_kernel(
     grad = tl.zeros([ROWS, width], tl.float32)
     if first < own.count:
         sums_ptr += ((batch * heads + head) * padded + first) * width
-        grad = flash.read_sums(sums_ptr, ROWS, width) * factor
+        grad = flash.read_sums(sums_ptr, ROWS, width) * factor  # [ROWS, width]
     store_rows(rows, slot < tokens, tl.where((slot < own.count)[:, None], grad, 0.0), DIM)
 
 
@@ -47,8 +45,7 @@ def scatter(
     """Return `factor` times the sums, whose heads are those of `order` from `first_head` on."""
     batch, tokens, heads, dim = like.shape
     grad, rows = like.new_empty(like.shape), flash.streaming_rows(dim)
-    scatter_kernel(
-        batch * heads * ceil_div(tokens, rows),
+    scatter_kernel[(batch * heads * ceil_div(tokens, rows),)](
         sums_ptr=sums,
         order_ptr=order,
         counts_ptr=counts,

@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared.launching import Launcher
 from . import config
 from .order import DROPPED, POSITION_BITS
 
@@ -70,7 +69,7 @@ def _radix_pass(
     tl.debug_barrier()
     all_digits, totals = tl.arange(0, 4), tl.zeros([4], tl.int32)
     for first in range(0, count, CHUNK):
-        ones = _digits(source_ptr, first + tl.arange(0, CHUNK), count, shift)[2]
+        _entry, _digit, ones = _digits(source_ptr, first + tl.arange(0, CHUNK), count, shift)
         totals += _field(tl.sum(ones), all_digits)
     starts = tl.cumsum(totals, 0) - totals
     for first in range(0, count, CHUNK):
@@ -83,7 +82,6 @@ def _radix_pass(
         starts += _field(tl.sum(counters), all_digits)
 
 
-@Launcher
 @triton.jit(do_not_specialize=["sequences", "tokens", "heads", "kv_heads"])
 def sort_kernel(
     q_labels_ptr: tl.tensor,
@@ -129,8 +127,7 @@ def sort(
     (batch, tokens, heads), kv_heads = q_labels.shape, k_labels.shape[2]
     order = q_labels.new_empty(batch, heads + kv_heads, tokens, dtype=torch.int64)
     counts = order.new_empty(batch, heads + kv_heads, dtype=torch.int32)
-    sort_kernel(
-        counts.numel(),
+    sort_kernel[(counts.numel(),)](
         q_labels_ptr=q_labels.contiguous(),
         k_labels_ptr=k_labels.contiguous(),
         offsets_ptr=offsets,

@@ -1,0 +1,213 @@
+"""Every op at ten times its usual length, at a tiny size, and on its first call."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+import deltaformer_kernels as deltaformer
+import dsa_indexer_kernels as indexer
+import mla_topk_kernels as mla
+import mosaic_kernels as mosaic
+import qksparse_kernels as qksparse
+from attn_kernels_shared.dev import bench
+from attn_kernels_shared.dev.testing import capture
+from attn_kernels_shared.figures import Row
+from mosaic_kernels.testing import random_blocks
+
+TINY, TOPK = 256, 2048
+randn = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
+
+
+class Call(NamedTuple):
+    """An op on random inputs of some length."""
+
+    op: Callable[..., Tensor]
+    inputs: Sequence[Tensor]
+    work: float  # proportional to the method's FLOPs
+    differentiable: bool = True
+
+    def forward(self) -> Tensor:
+        return self.op(*self.inputs)
+
+    def whole(self) -> Callable[[], object]:
+        """The forward, and the backward if there is one."""
+        if not self.differentiable:
+            return self.forward
+        leaves = [x.detach().requires_grad_() for x in self.inputs]
+        grad = torch.randn_like(self.op(*leaves))
+        return lambda: torch.autograd.grad(self.op(*leaves), leaves, grad)
+
+
+def delta(op: Callable[..., Tensor], tokens: int) -> Call:
+    return Call(op, [*randn(3, 1, tokens, 16, 128), randn(1, tokens, 16).sigmoid()], tokens**2)
+
+
+def decode(tokens: int) -> Call:
+    """Each call appends a token, of which there are too few to change the length much."""
+    cache = deltaformer.DeltaFormerCache(tokens + 1024)
+    deltaformer.deltaformer_decode(*randn(3, 4, tokens, 16, 128), cache=cache)
+    return Call(
+        partial(deltaformer.deltaformer_decode, cache=cache),
+        list(randn(3, 4, 1, 16, 128)),
+        tokens,
+        False,
+    )
+
+
+def grouped(op: Callable[..., Tensor], labels: int, tokens: int) -> Call:
+    ids = torch.randint(labels, (2, 1, tokens, 48), dtype=torch.int32, device="cuda").unbind()
+    return Call(lambda *x: op(*x, *ids), list(randn(3, 1, tokens, 48, 64)), tokens**2)
+
+
+def lsh(tokens: int) -> Call:
+    op = partial(qksparse.lsh_buckets, n_buckets=16, rotations=randn(48, 64, 8).float())
+    return Call(op, [randn(4, tokens, 48, 64)], tokens, False)
+
+
+def blocks(mixed: bool, tokens: int) -> Call:
+    inputs = [randn(2, tokens, heads, 64) for heads in (12, 3, 3)]
+    if mixed:
+        weights = randn(3, 2, tokens, 12, 1).sigmoid()
+        work = tokens * (24 * 128 + 1024) + (tokens / 128) ** 2
+        return Call(
+            lambda *x: mosaic.mosaic_attn_func(*x, 1024, 128, 24, False), [*inputs, weights], work
+        )
+    indices = random_blocks(inputs[1], 128, 24)
+    return Call(lambda *x: mosaic.mosaic_sparse_attn(*x, indices, 128), inputs, tokens)
+
+
+def block_choice(tokens: int) -> Call:
+    pooled = [randn(2, tokens // 128, heads, 64).float() for heads in (12, 3)]
+    return Call(partial(mosaic.attn_topk, block_count=24), pooled, tokens**2, False)
+
+
+def spread_indices(tokens: int) -> tuple[Tensor, int]:
+    """One random earlier key from each of `TOPK` equal stretches, and how many there are in all."""
+    visible = torch.arange(1, tokens + 1, device="cuda")[:, None].clamp(min=TOPK)
+    edges = torch.arange(TOPK + 1, device="cuda") * visible // TOPK
+    indices = edges[:, :-1] + torch.randint_like(edges[:, 1:], 2**20) % edges.diff()
+    return indices.int(), sum(min(t + 1, TOPK) for t in range(tokens))
+
+
+def latent(name: str, tokens: int) -> Call:
+    (indices, pairs), inputs = spread_indices(tokens), [randn(tokens, 64, 576), randn(tokens, 576)]
+    if name == "attend":
+        return Call(lambda *x: mla.sparse_mla(*x, indices)[0], inputs, pairs)
+    if name == "target":
+        return Call(
+            mla.attention_target, [*inputs, indices, randn(tokens, 64).float()], pairs, False
+        )
+    last = slice(max(tokens - 1024, 0), tokens)
+    return Call(partial(mla.dense_attention_target, queries=last), inputs, tokens - 512, False)
+
+
+def index(name: str, tokens: int) -> Call:
+    inputs = [randn(tokens, 64, 128), randn(tokens, 64) / 8, randn(tokens, 128)]
+    if name == "topk":
+        return Call(lambda *x: indexer.indexer_topk(*x, TOPK)[0], inputs, tokens**2, False)
+    if name == "quantize":
+        return Call(lambda x: indexer.quantize_fp8(x)[0], inputs[:1], tokens, False)
+    if name == "loss":
+        (indices, pairs), target = spread_indices(tokens), randn(tokens, TOPK).float().softmax(1)
+        return Call(lambda *x: indexer.indexer_kl_loss(*x, indices, target), inputs, pairs)
+    rows = randn(1024, tokens).float().softmax(1)
+    op = partial(indexer.dense_indexer_kl_loss, target=lambda part: rows[: part.stop - part.start])
+    return Call(op, inputs, tokens**2)
+
+
+OPS: dict[str, tuple[Callable[[int], Call], int]] = {
+    "deltaformer_attn": (partial(delta, deltaformer.deltaformer_attn), 8192),
+    "deltaformer_values": (partial(delta, deltaformer.deltaformer_values), 8192),
+    "deltaformer_decode": (decode, 8192),
+    "qk_sparse_attn": (partial(grouped, qksparse.qk_sparse_attn, 2), 16384),
+    "hash_sparse_attn": (partial(grouped, qksparse.hash_sparse_attn, 16), 16384),
+    "lsh_buckets": (lsh, 16384),
+    "mosaic_sparse_attn": (partial(blocks, False), 49152),
+    "mosaic_attn_func": (partial(blocks, True), 49152),
+    "attn_topk": (block_choice, 49152),
+    "sparse_mla": (partial(latent, "attend"), 8192),
+    "attention_target": (partial(latent, "target"), 8192),
+    "dense_attention_target": (partial(latent, "dense"), 8192),
+    "indexer_topk": (partial(index, "topk"), 8192),
+    "quantize_fp8": (partial(index, "quantize"), 8192),
+    "indexer_kl_loss": (partial(index, "loss"), 8192),
+    "dense_indexer_kl_loss": (partial(index, "dense"), 4096),
+}
+
+
+def _measure(call: Call) -> tuple[float, float, float]:
+    whole = call.whole()
+    return bench.median_ms(whole, budget_ms=30), bench.peak_mib(whole), call.work
+
+
+def scaling() -> Iterator[Row]:
+    for name, (make, tokens) in OPS.items():
+        (ms, mib, work), (long_ms, long_mib, long_work) = (
+            _measure(make(n * tokens)) for n in (1, 10)
+        )
+        yield {
+            "case": name,
+            "T": str(tokens),
+            "ms": ms,
+            "ms at 10·T": long_ms,
+            "FLOPs predict": ms * long_work / work,
+            "peak MiB": mib,
+            "peak MiB at 10·T": long_mib,
+        }
+
+
+def _burst_us(call: Callable[[], object]) -> float:
+    """The time of one call among several in a row, in the quickest of a few bursts."""
+    bursts = []
+    for _ in range(10):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(10):
+            call()
+        torch.cuda.synchronize()
+        bursts.append((time.perf_counter() - start) / 10)
+    return 1e6 * min(bursts)
+
+
+def _eager_and_replayed(name: str, call: Callable[[], object]) -> Row:
+    return {f"{name} µs": _burst_us(call), f"{name}, replayed": _burst_us(capture(call).replay)}
+
+
+def first_call_seconds(name: str) -> float:
+    """Time a tiny call from its inputs to its result, compiling included."""
+    x = randn(1, requires_grad=True)
+    torch.autograd.grad(-x, x, x)  # PyTorch's first backward imports SymPy, whatever the op
+    start = time.perf_counter()
+    OPS[name][0](TINY).whole()()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+def _cold_seconds(name: str) -> float:
+    with tempfile.TemporaryDirectory() as empty:
+        caches = {"TRITON_CACHE_DIR": f"{empty}/triton", "TILELANG_CACHE_DIR": f"{empty}/tilelang"}
+        env = {**os.environ, **caches, "PYTHONPATH": os.pathsep.join(sys.path)}
+        program = f"import every_op; print(every_op.first_call_seconds({name!r}))"
+        return float(subprocess.check_output([sys.executable, "-c", program], env=env).split()[-1])
+
+
+def host_times() -> Iterator[Row]:
+    with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4)) as pool:  # so that none waits
+        cold = dict(zip(OPS, pool.map(_cold_seconds, OPS), strict=True))
+    for name, (make, _) in OPS.items():
+        call = make(TINY)
+        row: Row = {"case": name, "first call s": cold[name]}
+        row |= _eager_and_replayed("forward", call.forward)
+        if call.differentiable:
+            with torch.autograd.set_multithreading_enabled(False):
+                row |= _eager_and_replayed("forward + backward", call.whole())
+        yield row

@@ -1,0 +1,1 @@
+../../../../../../shared/src/attn_kernels_shared/demo/__init__.py

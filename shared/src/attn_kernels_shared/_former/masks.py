@@ -1,0 +1,1 @@
+../../../../packages/deltaformer/src/deltaformer_kernels/masks.py

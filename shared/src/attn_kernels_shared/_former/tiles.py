@@ -1,0 +1,1 @@
+../../../../packages/deltaformer/src/deltaformer_kernels/kernels/tiles.py

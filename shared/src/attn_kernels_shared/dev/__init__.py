@@ -1,0 +1,1 @@
+"""Test helpers, compiling without a GPU, and the benchmark harness. No op imports these."""

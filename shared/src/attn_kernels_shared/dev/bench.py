@@ -1,0 +1,135 @@
+"""The benchmark harness: check a call, time it, and keep the figures as JSON."""
+
+import argparse
+import json
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..accuracy import get_err_ratio
+from ..figures import Row
+from ..runtime.card import peak_mib
+from .report import write_report
+
+_CACHE_BYTES = 256 * 2**20  # several times any GPU's L2
+
+
+def median_ms(call: Callable[[], object], budget_ms: float = 150) -> float:
+    """Time `call` on the GPU with events, each run from a cold L2, and return the median."""
+    flush = torch.empty(_CACHE_BYTES, dtype=torch.int8, device="cuda")
+
+    def timed(runs: int) -> float:
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)]
+        for start, end in events:
+            flush.zero_()
+            start.record()
+            call()
+            end.record()
+        torch.cuda.synchronize()
+        return float(statistics.median(start.elapsed_time(end) for start, end in events))
+
+    call()
+    estimate = timed(3)
+    return (
+        estimate if estimate > budget_ms else timed(max(5, min(200, round(budget_ms / estimate))))
+    )
+
+
+def check(name: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    """Refuse to time a call that computes something else. The tests judge accuracy proper."""
+    for index, (x, ref) in enumerate(zip(results, expected, strict=True)):
+        error = get_err_ratio(x, ref)
+        if not error < 0.03:
+            raise AssertionError(f"{name}: result {index} is {error:.1%} off the reference")
+
+
+def measure_training(
+    op: Callable[..., Tensor], inputs: Sequence[Tensor], grad_out: Tensor, flops: float
+) -> dict[str, float]:
+    """Time `op` forward, then forward and backward, which together do `flops` of useful work."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+
+    def step() -> None:
+        torch.autograd.grad(op(*leaves), leaves, grad_out)
+
+    forward, handed_over = median_ms(lambda: op(*leaves)), median_ms(step)
+    # Waking autograd's own thread for a single op can take longer than the kernels run.
+    with torch.autograd.set_multithreading_enabled(False):
+        both = median_ms(step)
+    return {
+        "forward ms": forward,
+        "forward + backward ms": both,
+        "same, with autograd's thread": handed_over,
+        "TFLOP/s": flops / both / 1e9,
+        "peak MiB": peak_mib(step),
+    }
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor, **ignored: object) -> Tensor:
+    """Dense causal attention on `[B,T,H,D]`: cuDNN's, or else FlashAttention-2."""
+    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        out = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        return out.transpose(1, 2)
+
+
+def _environment(distributions: Sequence[str]) -> dict[str, str]:
+    found = {"gpu": torch.cuda.get_device_name()}
+    for name in ("torch", *distributions):
+        for distribution in metadata.distributions(name=name):
+            found.setdefault(name, distribution.version)
+    return found
+
+
+def main(
+    script: str,
+    suites: Mapping[str, Callable[[], Iterator[Row]]],
+    plotted: tuple[str, str],
+    distributions: Sequence[str],
+    sweeps: Sequence[str] = (),
+    page: str = "README.md",
+) -> None:
+    """Run a package's benchmark from the command line.
+
+    Args:
+        script: The benchmark's `__file__`. Its results lie beside it.
+        suites: For each table, a generator of its rows.
+        plotted: The suite and the column that the plot shows.
+        distributions: Installed packages whose versions are recorded.
+        sweeps: The suites whose plotted column is also drawn as curves.
+        page: Where the tables stand, from the folder above the script's.
+    """
+    stored = Path(script).with_name("results.json")
+    parser = argparse.ArgumentParser(description="Time the kernels and their installed peers.")
+    parser.add_argument("--suite", action="append", choices=list(suites), help="default: all")
+    parser.add_argument("--json", type=Path, help="default: build/<package>-results.json")
+    parser.add_argument(
+        "--publish",
+        type=Path,
+        metavar="JSON",
+        help="time nothing; make these results the stored ones, with the README's tables and plot",
+    )
+    args = parser.parse_args()
+    if args.publish:
+        write_report(json.loads(args.publish.read_text()), stored, *plotted, sweeps, page)
+        return
+    if not torch.cuda.is_available():
+        parser.exit(1, "error: the benchmark needs a CUDA GPU, and PyTorch finds none\n")
+
+    path = args.json or Path("build", f"{stored.resolve().parents[1].name}-results.json")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    results: dict[str, Any] = {"environment": _environment(distributions), "suites": {}}
+    for name in args.suite or suites:
+        for row in suites[name]():
+            cells = (f"{k} {v:.4g}" if isinstance(v, float) else v for k, v in row.items())
+            print(*cells, sep=" | ", flush=True)
+            results["suites"].setdefault(name, []).append(row)
+            path.write_text(json.dumps(results, indent=1) + "\n")
+    print(f"wrote {path}")

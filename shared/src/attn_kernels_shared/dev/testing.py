@@ -1,0 +1,175 @@
+"""Helpers for tests and benchmarks. Nothing here needs pytest."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from ..accuracy import assert_accurate, get_err_ratio
+
+SHARED_MEMORY_LIMIT = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+"""Bytes of shared memory that one program may use, by architecture."""
+
+
+@contextmanager
+def deterministic(warn_only: bool = False) -> Iterator[None]:
+    """Require deterministic algorithms for a while."""
+    enabled = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=warn_only)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(enabled, warn_only=only_warned)
+
+
+def _poisoning(allocate: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def poisoned(*args: Any, **kwargs: Any) -> Tensor:
+        x = allocate(*args, **kwargs)
+        if x.dtype != torch.bool:
+            x.detach().fill_(torch.nan if x.is_floating_point() else torch.iinfo(x.dtype).max)
+        return x
+
+    return poisoned
+
+
+@contextmanager
+def nan_filled_buffers() -> Iterator[None]:
+    """Make `torch.empty` and its kin give NaN, or the largest integer, to show what is not written.
+
+    Deterministic mode would fill them too, but an op may take another path in it.
+    """
+    torch.compiler.disable(lambda: None)  # Dynamo lists torch's functions once: not the patches
+    owners = {"empty": torch, "empty_like": torch, "new_empty": Tensor, "new_empty_strided": Tensor}
+    with ExitStack() as patches:
+        for name, owner in owners.items():
+            patches.enter_context(mock.patch.object(owner, name, _poisoning(getattr(owner, name))))
+        yield
+
+
+@contextmanager
+def no_host_sync() -> Iterator[None]:
+    """Make any PyTorch call that waits for the GPU raise."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def output_and_gradients(
+    op: Callable[..., Tensor], inputs: Sequence[Tensor], grad_out: Tensor
+) -> list[Tensor]:
+    """Return `op(*inputs)`, then its gradient for each input."""
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    out = op(*leaves)
+    gradients = torch.autograd.grad(out, leaves, grad_out.to(out.dtype), materialize_grads=True)
+    return [out.detach(), *gradients]
+
+
+def assert_op_accurate(
+    op: Callable[..., Tensor],
+    definition: Callable[..., Tensor],
+    inputs: Mapping[str, Tensor],
+    grad_out: Tensor,
+    atol: float = 0.0,
+) -> list[Tensor]:
+    """Hold an op's output and gradients to the accuracy rule, and return them."""
+    tensors = list(inputs.values())
+    with nan_filled_buffers():
+        results = output_and_gradients(op, tensors, grad_out)
+    exact = output_and_gradients(definition, [x.double() for x in tensors], grad_out)
+    baseline = output_and_gradients(definition, tensors, grad_out)
+    names = ["out", *(f"grad_{name}" for name in inputs)]
+    for name, x, ref, low in zip(names, results, exact, baseline, strict=True):
+        assert_accurate(x, ref, low, name, atol)
+    return results
+
+
+def assert_same_but_for_rounding(results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    """Require agreement to a unit in the last place, for sums that are taken in another order."""
+    for index, (x, ref) in enumerate(zip(results, expected, strict=True)):
+        assert x.dtype == ref.dtype, f"result {index} is {x.dtype}, not {ref.dtype}"
+        error = get_err_ratio(x, ref)
+        assert error <= torch.finfo(x.dtype).eps, f"result {index} is off by {error:.3g}"
+
+
+HUGE = [256.0, -256.0, 1e4, 1e5]
+"""Values for every channel of q and k. From 1e4 on, fp32 cannot hold their score's last units."""
+
+
+def assert_is_mean(out: Tensor, values: Tensor, visible: Tensor) -> None:
+    """Require `[T,D]` to be the mean of the `values` `[S,D]` that each row sees, to a rounding."""
+    weights = visible.to(values.device).double()
+    expected = weights / weights.sum(1, keepdim=True) @ values.double()
+    error = get_err_ratio(out, expected)
+    assert error <= torch.finfo(out.dtype).eps, f"it is {error:.3g} off the mean of the values"
+
+
+def capture(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
+    """Capture `step` in a CUDA graph. Its kernels must have run, and so compiled, before."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        step()
+    return graph
+
+
+def assert_replays(
+    step: Callable[[], Sequence[Tensor]],
+    changing: Tensor,
+    compare: Callable[[Sequence[Tensor], Sequence[Tensor]], None] = assert_same_but_for_rounding,
+) -> None:
+    """Require that `step` never waits for the GPU, and that its graph follows a changing input."""
+    results: list[Tensor] = []
+    with no_host_sync():
+        step()
+    graph = capture(lambda: results.extend(step()))
+    for _ in range(2):
+        changing.normal_()
+        graph.replay()
+        compare(results, step())
+
+
+def subprocess_env(**overrides: str) -> dict[str, str]:
+    """The environment for a child Python that should import the same copy of this package."""
+    root = os.path.abspath(__file__)  # not resolved: `_shared` is a symlink in a checkout
+    for _ in __name__.split("."):
+        root = os.path.dirname(root)
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), root]))
+    return {**os.environ, "PYTHONPATH": path, **overrides}
+
+
+def random_qkv(
+    shape: tuple[int, int, int, int],
+    kv_heads: int | None,
+    dtype: torch.dtype,
+    generator: torch.Generator,
+) -> list[Tensor]:
+    """Gaussian q of this shape, k, v and an upstream gradient, on the generator's device."""
+    batch, tokens, heads, dim = shape
+    return [
+        torch.randn(
+            batch, tokens, h, dim, generator=generator, device=generator.device, dtype=dtype
+        )
+        for h in (heads, kv_heads or heads, kv_heads or heads, heads)
+    ]
+
+
+def random_indices(visible: Tensor, topk: int) -> Tensor:
+    """For each query, up to `topk` distinct indices below `visible`, in random order, then -1."""
+    slots = torch.arange(
+        max(topk, int(visible.max()) if len(visible) else 0), device=visible.device
+    )
+    rows = []
+    for part in visible.split(2048):
+        keys = torch.rand(len(part), len(slots), device=visible.device)
+        keys, chosen = keys.masked_fill(slots >= part[:, None], -1).topk(topk)
+        rows.append(chosen.masked_fill(keys < 0, -1).int())
+    return torch.cat(rows)

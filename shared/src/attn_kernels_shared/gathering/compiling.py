@@ -1,0 +1,149 @@
+"""Compiling TileLang kernels, once for each GPU and set of constants, and handing them tensors."""
+
+import subprocess
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, NamedTuple
+from unittest import mock
+
+import tilelang
+import torch
+from torch import Tensor
+
+# The kernels lay out their own pipelines and guard their own accesses.
+_PASSES = {
+    "tl.disable_warp_specialized": True,
+    "tl.disable_safe_memory_legalize": True,
+    "tl.disable_loop_unswitching": True,
+    "tl.enable_fast_math": True,
+}
+
+
+class Gpu(NamedTuple):
+    """What kernels are compiled for."""
+
+    arch: int  # the compute capability, such as 90
+    wgmma: bool  # whether to use Hopper's instructions and schedules
+    multiprocessors: int
+
+
+def gpu_of(x: Tensor) -> Gpu:
+    return _gpu_at(x.get_device())
+
+
+@cache
+def _gpu_at(index: int) -> Gpu:
+    properties = torch.cuda.get_device_properties(index)
+    arch = 10 * properties.major + properties.minor
+    return Gpu(arch, arch == 90, properties.multi_processor_count)
+
+
+def _compile(
+    kernel: Callable[..., Any],
+    gpu: Gpu,
+    *args: Any,
+    own_barriers: bool = False,
+    overlay: bool = False,
+) -> Any:
+    """Compile `kernel(*args)`. TileLang also keeps the result on disk.
+
+    `own_barriers` stops TileLang from adding barriers around shared memory. `overlay` lets it
+    overlay shared buffers within a loop, which is safe only if none is carried across steps.
+    """
+    passes = {
+        **_PASSES,
+        "tl.disable_thread_storage_sync": own_barriers,
+        "tl.disable_shared_memory_reuse": own_barriers,
+        "tl.enable_aggressive_shared_memory_merge": overlay,
+        "tl.disable_wgmma": not gpu.wgmma,
+    }
+    arch = f"sm_{gpu.arch}a" if gpu.arch in (90, 100) else f"sm_{gpu.arch}"
+    target = {"kind": "cuda", "arch": arch}
+    try:
+        return tilelang.compile(
+            kernel(*args), target=target, pass_configs=passes, execution_backend="tvm_ffi"
+        )
+    except Exception as error:
+        if has_compiler():
+            raise
+        raise RuntimeError(
+            f"these kernels need a working nvcc, but {_compiler_fault()}\n"
+            "Install this package with its [nvcc] extra, or run: "
+            'pip install "cuda-toolkit[cccl,nvcc]>=13"\n'
+            "CUDA_HOME and an nvcc on PATH take precedence over that one. All need g++."
+        ) from error
+
+
+@cache
+def build(kernel: Callable[..., Any], gpu: Gpu, *args: Any, **options: bool) -> Callable[..., None]:
+    """`_compile`, and return the launch, for tensors on the current device.
+
+    It skips TileLang's Python wrappers, which allocate results and look the kernel up each time.
+    """
+    compiled = _compile(kernel, gpu, *args, **options)
+    module = compiled.adapter.get_exportable_executable()
+    if isinstance(module, tilelang.tvm.runtime.Executable):  # it did not come from the disk
+        module = module.jit()
+    return module.main
+
+
+def dtype_name(x: Tensor) -> str:
+    return str(x.dtype).removeprefix("torch.")
+
+
+def packed(x: Tensor) -> Tensor:
+    """Return `x` contiguous and aligned for 16-byte copies, without a copy if it already is."""
+    x = x.detach() if x.requires_grad else x
+    if x.is_contiguous() and x.data_ptr() % 16 == 0:
+        return x
+    return x.clone(memory_format=torch.contiguous_format)
+
+
+def rows_packed(indices: Tensor) -> Tensor:
+    """Indices may have any row stride, 0 included, which is how dense attention avoids `[T,S]`."""
+    return indices if indices.stride(1) == 1 else packed(indices)
+
+
+@cache
+def _compiler_fault() -> str:
+    """Why the nvcc that TileLang chose cannot read CUDA's own headers, or nothing if it can."""
+    if not tilelang.env.CUDA_HOME:
+        return "none was found"
+    nvcc, source = f"{tilelang.env.CUDA_HOME}/bin/nvcc", "#include <cuda/std/type_traits>"
+    try:
+        child = subprocess.run(
+            [nvcc, "-E", "-x", "cu", "-"], input=source, capture_output=True, text=True
+        )
+    except OSError as error:
+        return f"{nvcc} does not run: {error.strerror}"
+    return f"{nvcc} fails: {child.stderr.strip()}" if child.returncode else ""
+
+
+def has_compiler() -> bool:
+    """Whether TileLang has found an nvcc that works."""
+    return not _compiler_fault()
+
+
+@contextmanager
+def compile_only(arch: int, compile: bool = True) -> Iterator[dict[Hashable, int]]:
+    """Make launchers compile for `sm_<arch>` and launch nothing, so that they take CPU tensors.
+
+    Gives each variant's bytes of shared memory, or 0 without `compile`.
+    """
+    shared_bytes: dict[Hashable, int] = {}
+
+    def record(*args: Any, **options: Any) -> Callable[..., None]:
+        if args not in shared_bytes:
+            shared_bytes[args] = 0
+            if compile:
+                (function,) = _compile(*args, **options).artifact.device_mod.functions.values()
+                barriers = 1024 if arch == 90 else 0  # static, and padded to the tiles' alignment
+                shared_bytes[args] = int(function.attrs.get("dyn_shared_memory_buf", 0)) + barriers
+        return lambda *tensors: None
+
+    with (
+        mock.patch.dict(globals(), build=record, gpu_of=lambda x: Gpu(arch, arch == 90, 1)),
+        mock.patch.dict("os.environ", TILELANG_DISABLE_CACHE="1"),  # a cached kernel has no module
+    ):
+        yield shared_bytes

@@ -1,0 +1,1 @@
+"""What several packages' references are built from, in plain PyTorch."""

@@ -1,0 +1,1 @@
+"""Which implementation a tensor gets, DTensors, and the card's limits."""

@@ -1,0 +1,59 @@
+"""Which implementation a tensor gets, and where it runs."""
+
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+PLAIN_TENSORS = Tensor, torch.nn.Parameter  # the types that intercept no operator
+
+
+def interpreting() -> bool:
+    """Whether Triton runs kernels in its interpreter."""
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def runs_triton(x: Tensor) -> bool:
+    """Whether `x` goes to Triton kernels rather than to the reference. An empty one never does.
+
+    Raises:
+        TypeError: For a dtype that the interpreter would silently get wrong.
+    """
+    if x.numel() == 0:
+        return False
+    if not interpreting():
+        return x.is_cuda
+    if x.dtype not in (torch.float16, torch.float32):
+        raise TypeError(f"inputs must be float16 or float32 under TRITON_INTERPRET, got {x.dtype}")
+    return True
+
+
+def running_on(x: Tensor) -> AbstractContextManager[Any]:
+    """The setting for an operator's body: x's GPU is the current one, or CPU autocast is off."""
+    return torch.cuda.device(x.get_device()) if x.is_cuda else torch.autocast("cpu", enabled=False)
+
+
+def namespace_of(module: str) -> str:
+    """A module's operator namespace: its package, so a renamed fork loads beside the original."""
+    return module.rpartition(".")[0].replace(".", "_")
+
+
+def for_each_input(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+    """The gradients of an operator's first inputs, then None for the rest."""
+    return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
+
+
+def is_traced() -> bool:
+    """Whether the compiler or a dispatch mode watches operators, and would miss a bare launch.
+
+    PyTorch has no public way to ask about dispatch modes.
+    """
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
+
+
+def is_plain_eager(*tensors: Tensor) -> bool:
+    """Whether a kernel may be launched on these tensors outside any operator."""
+    return not is_traced() and all(type(x) in PLAIN_TENSORS and not x.is_meta for x in tensors)

@@ -1,0 +1,1 @@
+"""What Triton kernels are built from: addressing, and the online softmax."""
