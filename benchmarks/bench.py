@@ -1,11 +1,13 @@
 """Benchmarks that need several packages: DSA's step, a whole model, and every op side by side."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 sys.path.extend(map(str, [*ROOT.glob("packages/*/src"), ROOT / "shared/src", ROOT / "examples"]))
 
+import dsa_layer  # noqa: E402
 import dsa_step  # noqa: E402
 import every_op  # noqa: E402
 import whole_model  # noqa: E402
@@ -13,14 +15,22 @@ import whole_model  # noqa: E402
 from attn_kernels_shared.dev import bench  # noqa: E402
 
 if __name__ == "__main__":
+    layers = {f"tokens, at {n} heads": partial(dsa_layer.steps, n) for n in (16, 128)}
     suites = {
+        **layers,
         "steps": dsa_step.steps,
         "stages": dsa_step.stages,
+        "warm-up": dsa_step.warm_up,
         "context": dsa_step.context_parallel,
         "model": whole_model.training_steps,
         "scaling": every_op.scaling,
         "host": every_op.host_times,
     }
     bench.main(
-        __file__, suites, ("model", "ms"), ["triton", "tilelang"], page="docs/performance.md"
+        __file__,
+        suites,
+        ("model", "ms"),
+        ["triton", "tilelang"],
+        list(layers),
+        page="docs/performance.md",
     )

@@ -12,7 +12,7 @@ from attn_kernels_shared.figures import Row
 from attn_kernels_shared.offsets import prepare_key_ranges
 from dsa_indexer_kernels import dense_indexer_kl_loss, indexer_kl_loss, indexer_topk
 from dsa_indexer_kernels.testing import make_inputs
-from mla_topk_kernels import attention_target, dense_attention_target, sparse_mla
+from mla_topk_kernels import attention_target, sparse_mla, topk_attn, topk_attn_target
 
 HEADS, TOPK = 128, 2048
 
@@ -52,14 +52,6 @@ class Step:
         loss = indexer_kl_loss(*self.indexer, indices, F.normalize(mass, p=1), probs=probs)
         return *grads, *torch.autograd.grad(loss, self.indexer)
 
-    def warm_up(self) -> tuple[Tensor, ...]:
-        """The model is frozen in this stage, so only the indexer gets gradients."""
-
-        def target(queries: slice) -> Tensor:
-            return dense_attention_target(self.q, self.kv, queries=queries)
-
-        return torch.autograd.grad(dense_indexer_kl_loss(*self.indexer, target), self.indexer)
-
     def stages(self) -> dict[str, float]:
         select = partial(indexer_topk, *self.indexer, TOPK, **self.visible)
         indices, probs = select()
@@ -86,8 +78,6 @@ def steps() -> Iterator[Row]:
         step = Step(tokens)
         bench.check("target_probe", step.with_probe()[1:], step.sparse()[1:])
         calls = {"sparse": step.sparse, "sparse, with target_probe": step.with_probe}
-        if tokens == 8192:
-            calls["dense warm-up"] = step.warm_up
         for name, call in calls.items():
             figures = {"ms": bench.median_ms(call), "peak MiB": bench.peak_mib(call)}
             yield {"case": f"T={tokens}", "implementation": name, **figures}
@@ -96,6 +86,32 @@ def steps() -> Iterator[Row]:
 def stages() -> Iterator[Row]:
     for tokens in (8192, 32768):
         yield {"case": f"T={tokens}", **Step(tokens).stages()}
+
+
+def _warm_up(tokens: int, heads: int) -> Row:
+    """The model is frozen in this stage, so only the indexer gets gradients."""
+    half = {"dtype": torch.bfloat16, "device": "cuda"}
+    q, k, v = (torch.randn(tokens, heads, dim, **half) for dim in (192, 192, 128))
+    indexer = [x.requires_grad_() for x in make_inputs(tokens, 64, 128, **half)]
+    attend, dense = (
+        partial(topk_attn, q, k, v, None),
+        partial(bench.sdpa, q[None], k[None], v[None]),
+    )
+    out, lse = attend()
+    bench.check("topk_attn", [out], dense())
+
+    def learn() -> tuple[Tensor, ...]:
+        target = partial(topk_attn_target, q, k, None, lse)
+        loss = dense_indexer_kl_loss(*indexer, lambda part: target(queries=part))
+        return torch.autograd.grad(loss, indexer)
+
+    columns = "attention ms", "cuDNN's ms", "target, loss and gradients ms"
+    times = dict(zip(columns, bench.medians_ms(attend, dense, learn), strict=True))
+    return {"case": f"T={tokens}, H={heads}", **times, "their peak MiB": bench.peak_mib(learn)}
+
+
+def warm_up() -> Iterator[Row]:
+    return (_warm_up(tokens, 64) for tokens in (8192, 32768))
 
 
 def context_parallel() -> Iterator[Row]:

@@ -110,6 +110,14 @@ def latent(name: str, tokens: int) -> Call:
     return Call(partial(mla.dense_attention_target, queries=last), inputs, tokens - 512, False)
 
 
+def per_head(name: str, tokens: int) -> Call:
+    indices, inputs = spread_indices(tokens)[0], [randn(tokens, 16, d) for d in (192, 192, 128)]
+    if name == "attend":
+        return Call(lambda *x: mla.topk_attn(*x, indices)[0], inputs, tokens**2)
+    lse = randn(tokens, 16).float()
+    return Call(mla.topk_attn_target, [*inputs[:2], indices, lse], tokens**2, False)
+
+
 def index(name: str, tokens: int) -> Call:
     inputs = [randn(tokens, 64, 128), randn(tokens, 64) / 8, randn(tokens, 128)]
     if name == "topk":
@@ -137,6 +145,8 @@ OPS: dict[str, tuple[Callable[[int], Call], int]] = {
     "sparse_mla": (partial(latent, "attend"), 8192),
     "attention_target": (partial(latent, "target"), 8192),
     "dense_attention_target": (partial(latent, "dense"), 8192),
+    "topk_attn": (partial(per_head, "attend"), 8192),
+    "topk_attn_target": (partial(per_head, "target"), 8192),
     "indexer_topk": (partial(index, "topk"), 8192),
     "quantize_fp8": (partial(index, "quantize"), 8192),
     "indexer_kl_loss": (partial(index, "loss"), 8192),

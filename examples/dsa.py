@@ -17,7 +17,7 @@ from dsa_indexer_kernels import (
     indexer_kl_loss,
     indexer_topk,
 )
-from mla_topk_kernels import MLAConfig, SparseMLA, dense_attention_target
+from mla_topk_kernels import MLAConfig, SparseMLA
 
 WARM_UP = 0.3  # the share of training that is dense
 ROPE = 16
@@ -38,34 +38,47 @@ class DSA(Mixer):
         (batch, tokens, _), packed = x.shape, x.flatten(0, 1)
         position = torch.arange(tokens, device=x.device).repeat(batch)
         rope = tuple(table.repeat(1, 2) for table in rope_tables(position, ROPE, 10000.0, x.dtype))
-        q, kv, latent = self.layer.project(packed, rope)
-        out, loss = self.attend(q, kv, self.indexer.project(packed, latent, rope), tokens)
+        latent = self.layer.query_latent(packed)
+        index = self.indexer.project(packed, latent, rope)
+        out, loss = self.step(packed, rope, latent, index, tokens)
         return out.view(x.shape), loss
 
-    def attend(self, q: Tensor, kv: Tensor, index: Inputs, tokens: int) -> tuple[Tensor, Tensor]:
+    def step(
+        self, x: Tensor, rope: Any, latent: Tensor, index: Inputs, tokens: int
+    ) -> tuple[Tensor, Tensor]:
         """Return the output and the indexer's loss, for sequences of `tokens` each."""
-        offsets, scale = torch.arange(0, len(q) + 1, tokens, device=q.device), self.layer.sm_scale
-        dense_target = partial(dense_attention_target, q, kv, offsets, sm_scale=scale)
+        offsets = torch.arange(0, len(x) + 1, tokens, device=x.device)
+        attend = partial(
+            self.layer,
+            x,
+            rope,
+            offsets=offsets,
+            q_latent=latent,
+            max_seqlen=tokens,
+            return_target=True,
+        )
         warming_up = self.progress < WARM_UP
         if not (warming_up and self.training):
             indices, probs = indexer_topk(*index, self.topk, offsets)
+        if warming_up or not self.training:
+            out, _, dense_target = attend(None)
         if not self.training:
-            chosen = dense_target().gather(1, indices.clamp(min=0).long()) * (indices >= 0)
+            chosen = dense_target(slice(None)).gather(1, indices.clamp(min=0).long()) * (
+                indices >= 0
+            )
             self.measures["The indexer's recall of the attention mass"] = chosen.sum(1).mean()
         if warming_up:
-            out, lse = self.layer.attend(q, kv, None, offsets)
-            loss = dense_indexer_kl_loss(
-                *index, lambda part: dense_target(queries=part, lse=lse), offsets, reduction="mean"
-            )
-            return out, loss
-        out, lse = self.layer.attend(q, kv, indices, offsets)
-        target = self.layer.target(q, kv, indices, lse, offsets)
+            return out, dense_indexer_kl_loss(*index, dense_target, offsets, reduction="mean")
+        out, _, target = attend(indices)
         return out, indexer_kl_loss(*index, indices, target, offsets, probs=probs, reduction="mean")
 
 
 class DSAByDefinition(DSA):
-    def attend(self, q: Tensor, kv: Tensor, index: Inputs, tokens: int) -> tuple[Tensor, Tensor]:
-        q, kv, index_q, weights, index_k = (x.unflatten(0, (-1, tokens)) for x in (q, kv, *index))
+    def step(
+        self, x: Tensor, rope: Any, latent: Tensor, index: Inputs, tokens: int
+    ) -> tuple[Tensor, Tensor]:
+        q, kv, _ = self.layer.project(x, rope)
+        q, kv, index_q, weights, index_k = (y.unflatten(0, (-1, tokens)) for y in (q, kv, *index))
         products = einsum(index_q, index_k, "b t h d, b s d -> b t h s") * index_q.shape[3] ** -0.5
         scores = (weights[..., None] * products.relu()).sum(2)
         hidden = torch.ones_like(scores, dtype=torch.bool).triu(1)

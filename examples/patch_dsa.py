@@ -111,21 +111,22 @@ class PatchedAttention(SparseMLA):
         prev_topk_indices: Tensor | None = None,
         **checked_by_the_model: Any,
     ) -> tuple[Tensor | None, ...]:
-        x, indices = hidden_states.flatten(0, 1), prev_topk_indices
+        x, tokens, indices = hidden_states.flatten(0, 1), hidden_states.shape[1], prev_topk_indices
         rope = [y.expand(len(hidden_states), -1, -1).flatten(0, 1) for y in position_embeddings]
-        q, kv, latent = self.project(x, rope)
+        latent = self.query_latent(x)
         if self.indexer is not None:
             index = self.indexer.project(x, latent, rope)
-            topk = min(self.indexer.index_topk, hidden_states.shape[1])
+            topk = min(self.indexer.index_topk, tokens)
             indices, probs = indexer_topk(*index, topk, key_ranges=key_ranges)
         elif indices is None:
             raise ValueError(
                 f"layer {self.layer_idx} is shared, but no earlier layer has an indexer"
             )
-        out, lse = self.attend(q, kv, indices, key_ranges=key_ranges)
-        if self.indexer is not None and indexer_losses is not None:
-            target = self.target(q, kv, indices, lse, key_ranges=key_ranges)
-            loss = indexer_kl_loss(*index, indices, target, key_ranges=key_ranges, probs=probs)
+        learns = self.indexer is not None and indexer_losses is not None
+        options = {"key_ranges": key_ranges, "q_latent": latent, "return_target": learns}
+        out, _, *target = super().forward(x, rope, indices, max_seqlen=tokens, **options)
+        if learns:
+            loss = indexer_kl_loss(*index, indices, *target, key_ranges=key_ranges, probs=probs)
             indexer_losses.values[self.layer_idx] = loss.detach()
             out = _Hang.apply(out, loss, indexer_losses)
         out = out.view_as(hidden_states)

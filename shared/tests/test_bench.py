@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from attn_kernels_shared.dev import bench, report
+from attn_kernels_shared.dev.testing import random_indices
 
 README = "<!-- environment -->\n<!-- /environment -->\n<!-- speed -->\nold\n<!-- /speed -->\nend"
 ROWS = [
@@ -31,6 +32,18 @@ def test_report(tmp_path):
 def test_a_wrong_result_is_not_timed(factor):
     with pytest.raises(AssertionError, match="peer: result 0"):
         bench.check("peer", [torch.ones(3) * factor], [torch.ones(3)])
+
+
+def test_overlapping_indices_are_valid_and_alike():
+    visible, shared = torch.arange(1, 2001), []
+    for overlapping in (False, True):
+        indices = random_indices(visible, 64, overlapping)
+        ordered = indices.sort().values
+        assert torch.equal((indices >= 0).sum(1), visible.clamp(max=64))
+        assert (ordered[:, -1] < visible).all()
+        assert (ordered[64:].diff() > 0).all()
+        shared.append((indices[1000:, :, None] == indices[999:-1, None]).any(2).float().mean())
+    assert shared[0] < 0.06 < 0.5 < shared[1]
 
 
 @pytest.mark.gpu

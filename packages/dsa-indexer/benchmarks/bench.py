@@ -75,15 +75,15 @@ def cudnn_backward(*tensors: Tensor) -> list[Tensor]:
     return [grads[name][0] for name in ("d_index_q", "d_weights", "d_index_k")]
 
 
-def time_training(tokens: int, heads: int) -> Iterator[Row]:
+def time_training(tokens: int, heads: int, overlapping: bool) -> Iterator[Row]:
     q, weights, k, ranges = make(tokens, heads)
-    indices = random_indices(ranges[:, 1], TOPK)
+    indices = random_indices(ranges[:, 1], TOPK, overlapping)
     target, ones = random_target(indices), torch.ones(tokens, device="cuda")
     loss, grad_scores = reference.kl_loss(q, weights, k, indices, ranges, target, None, SCALE)
     probs = (grad_scores + target).clamp_min(1e-12) * (indices >= 0)
     expected = reference.backward(grad_scores, ones, q, weights, k, indices, ranges, SCALE)
     inputs, offsets = (q, weights, k, target, probs, indices), ranges.new_tensor([0, tokens])
-    case = f"T={tokens}, H={heads}"
+    case = f"T={tokens}, H={heads}" + ", overlapping" * overlapping
 
     row: Row = {"case": case, "implementation": "ours"}
     bench.check("ours", indexer_bwd_interface(*inputs, offsets), expected)
@@ -101,7 +101,8 @@ def time_training(tokens: int, heads: int) -> Iterator[Row]:
 
 def training() -> Iterator[Row]:
     for heads in (32, 64):
-        yield from time_training(8192, heads)
+        for overlapping in (False, True):
+            yield from time_training(8192, heads, overlapping)
 
 
 if __name__ == "__main__":

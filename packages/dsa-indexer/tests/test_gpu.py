@@ -5,9 +5,16 @@ from functools import partial
 import pytest
 import torch
 
-from dsa_indexer_kernels import indexer_kl_loss, indexer_topk
-from dsa_indexer_kernels._shared.accuracy import get_err_ratio
+from dsa_indexer_kernels import (
+    causal_key_ranges,
+    dense_indexer_kl_loss,
+    indexer_kl_loss,
+    indexer_topk,
+    reference,
+)
+from dsa_indexer_kernels._shared.accuracy import assert_accurate, get_err_ratio
 from dsa_indexer_kernels._shared.dev.testing import output_and_gradients
+from dsa_indexer_kernels._shared.offsets import key_rows
 from dsa_indexer_kernels._shared.runtime.card import peak_mib
 from dsa_indexer_kernels.testing import (
     assert_loss_matches_definition,
@@ -48,6 +55,26 @@ def test_at_size(heads, dtype, wgmma, monkeypatch):
         assert_loss_matches_definition(
             inputs, indices, random_target(indices), given, key_ranges=ranges
         )
+
+
+@pytest.mark.parametrize(("heads", "dtype"), [(64, torch.bfloat16), (32, torch.float16)])
+def test_the_ragged_warm_up_at_size(heads, dtype):
+    inputs, offsets = make(1500, heads, 128, dtype=dtype), torch.tensor([0, 77, 1490])
+    ranges = causal_key_ranges(1500, offsets, device="cuda")
+    rows = key_rows(torch.arange(1500, device="cuda")[None], ranges, 1500)
+    target = random_target(torch.where(rows < 1500, 0, -1))
+    op = partial(dense_indexer_kl_loss, target=target.__getitem__, offsets=offsets)
+
+    def definition(*x):
+        return reference.dense_kl(*x, rows, target, 128**-0.5).sum()
+
+    grad, precise = target.new_ones(()), [x.double() for x in inputs]
+    expected = [output_and_gradients(definition, x, grad) for x in (precise, inputs)]
+    for _ in range(10):
+        loss, *grads = output_and_gradients(op, inputs, grad)
+        assert loss.item() == pytest.approx(expected[0][0].item(), rel=1e-5)
+        for trio in zip(grads, expected[0][1:], expected[1][1:], strict=True):
+            assert_accurate(*trio)
 
 
 def test_131072_tokens_need_under_a_gibibyte_of_scratch():
@@ -93,4 +120,6 @@ def test_a_gpu_other_than_the_current_one():
 
 
 def test_sanitizer_finds_no_bad_access(sanitize):
-    assert "ERROR SUMMARY: 0 errors" in sanitize("indexer_|plan_tiles|score_kernel|loss_kernel")
+    assert "ERROR SUMMARY: 0 errors" in sanitize(
+        "indexer_|plan_tiles|score_kernel|sort_indices|(loss|spread)_kernel|dense_"
+    )

@@ -1,9 +1,12 @@
-"""The kernels without a GPU: compiled for their resources, and the loss interpreted."""
+"""The kernels without a GPU: compiled for their resources, and the Triton ones interpreted."""
+
+from unittest import mock
 
 import pytest
 import torch
 
 from dsa_indexer_kernels import indexer_topk, reference
+from dsa_indexer_kernels._shared.accuracy import get_err_ratio
 from dsa_indexer_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT
 from dsa_indexer_kernels._shared.offsets import prepare_key_ranges
 from dsa_indexer_kernels._shared.runtime.dispatch import interpreting
@@ -19,7 +22,10 @@ def launch_all(tokens, heads, dim, topk, fp8):
     ranges = torch.zeros(tokens, 2, dtype=torch.int32)
     indices, probs = kernels.topk(q, weights, k, None, ranges, topk, 0.1)
     loss, grad_scores = kernels.kl_loss(q, weights, k, indices, ranges, probs, probs, 0.1)
-    kernels.backward(grad_scores, loss, q, weights, k, indices, ranges, 0.1)
+    for short in (False, True):
+        with mock.patch.object(kernels.config, "is_short", return_value=short):
+            kernels.backward(grad_scores, loss, q, weights, k, indices, ranges, 0.1)
+    kernels.dense_kl_loss(q, weights, k, ranges, torch.zeros(tokens, tokens), 0.1, True)
     if fp8:
         kernels.topk(kernels.quantize(q)[0], weights, *kernels.quantize(k), ranges, topk, 0.1)
 
@@ -44,11 +50,11 @@ def test_new_lengths_compile_nothing():
     with tilelang_tools.compile_only(90, False) as sizes, compiling.compile_only(90) as compiled:
         for tokens, topk in ((1, 1), (77, 50), (256, 2048)):
             launch_all(tokens, 64, 128, topk, fp8=False)
-    assert (len(sizes), len({kernel.key for kernel in compiled})) == (3, 2)
+    assert (len(sizes), len({kernel.key for kernel in compiled})) == (3, 5)
 
 
 def test_in_the_interpreter(run_pytest):
-    assert "2 passed" in run_pytest("-m", "interpreted", TRITON_INTERPRET="1")
+    assert "4 passed" in run_pytest("-m", "interpreted", TRITON_INTERPRET="1")
 
 
 @pytest.mark.interpreted
@@ -73,3 +79,28 @@ def test_the_loss_kernel(with_probs):
     torch.testing.assert_close(
         kernels.kl_loss(*arguments, 40**-0.5), expected, rtol=1e-4, atol=1e-4
     )
+
+
+@pytest.mark.interpreted
+@pytest.mark.skipif(not interpreting(), reason="runs in the interpreter")
+@pytest.mark.parametrize("every_key", [False, True])
+def test_the_dense_kernels(every_key, monkeypatch):
+    q, weights, k = make_inputs(7, 20, 40, keys=120, dtype=torch.float16)
+    ranges = torch.tensor([[0, 0], [1, 120], [5, 110], [7, 9], [1, 70], [3, 4], [70, 99]]).int()
+    q[0] = weights[0] = k[0] = torch.nan
+
+    def score(q, weights, k, k_scale, ranges, scale, slab, scores):  # its kernel has assembly
+        every = reference.dense_scores(q.float(), weights, k.float(), scale)
+        for row, (start, end) in enumerate(ranges):
+            scores[row, : end - start] = every[row, start:end]
+
+    if every_key:
+        monkeypatch.setattr(kernels.dense, "score", score)
+        arguments = q, weights, k, ranges, torch.rand(7, 120) / 100, 0.1, True
+        pairs = kernels.dense_kl_loss(*arguments), reference.dense_kl_loss(*arguments)
+    else:
+        indices, probs = indexer_topk(q, weights, k, 30, key_ranges=ranges)
+        arguments = probs / 100, torch.rand(7) + 9, q, weights, k, indices, ranges, 0.1
+        pairs = kernels.dense.backward_of_slots(*arguments), reference.backward(*arguments)
+    for result, expected in zip(*pairs, strict=True):
+        assert get_err_ratio(result, expected) < torch.finfo(q.dtype).eps

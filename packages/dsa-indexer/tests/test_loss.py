@@ -19,8 +19,19 @@ from dsa_indexer_kernels._shared.offsets import key_rows, prepare_key_ranges
 from dsa_indexer_kernels.testing import assert_loss_matches_definition, make_inputs, random_target
 
 
+@pytest.fixture(params=["gathered", "swept", "dense"])
+def route(request, device, monkeypatch):
+    """Each way that the GPU's backward has."""
+    if device == "cuda":
+        gathers, limit = request.param != "dense", 0 if request.param == "swept" else 2**40
+        monkeypatch.setattr("dsa_indexer_kernels.kernels.config.is_short", lambda *x: not gathers)
+        monkeypatch.setattr("dsa_indexer_kernels._shared.gathering.sweep.CACHED_BYTES", limit)
+    elif request.param != "gathered":
+        pytest.skip("the CPU has one path")
+
+
 @pytest.fixture
-def make(device, dtype):
+def make(device, dtype, route):
     def make(tokens, topk, heads=5, dim=40, dtype=dtype, **options):
         inputs = make_inputs(tokens, heads, dim, dtype=dtype, device=device)
         indices, probs = indexer_topk(*inputs, topk, **options)

@@ -1,7 +1,8 @@
-"""Time sparse MLA and its target against NVIDIA's cuDNN frontend, in bf16."""
+"""Time sparse MLA and its target against NVIDIA's cuDNN frontend and dense attention, in bf16."""
 
 import sys
 from collections.abc import Callable, Iterator
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -10,11 +11,12 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
-from mla_topk_kernels import attention_target, reference, sparse_mla
+from mla_topk_kernels import attention_target, reference, sparse_mla, topk_attn
 from mla_topk_kernels._shared.dev import bench
 from mla_topk_kernels._shared.dev.testing import capture, random_indices
 from mla_topk_kernels._shared.figures import Row
 from mla_topk_kernels._shared.offsets import prepare_key_ranges
+from mla_topk_kernels.per_head import reference as per_head_reference
 from mla_topk_kernels.testing import Inputs, make_inputs
 
 TOPK, DIM, DIM_V = 2048, 576, 512
@@ -92,11 +94,56 @@ def measure(name: str, calls: Calls, x: Inputs) -> Row:
 
 
 def training() -> Iterator[Row]:
-    for tokens, heads in [(8192, 64), (8192, 128), (8192, 16), (65536, 64)]:
+    for tokens, heads in [(8192, 64), (8192, 128), (8192, 16)]:
         x = make_inputs(tokens, heads, TOPK, dtype=torch.bfloat16, device="cuda")
         with_peer = heads >= 64 and find_spec("cudnn") is not None
         for name, calls in [("ours", ours), *[("cuDNN", cudnn)] * with_peer]:
             yield {"case": f"T={tokens}, H={heads}", **measure(name, calls(x), x)}
+
+
+def training_step(op: Callable[..., Tensor], *inputs: Tensor) -> Callable[[], object]:
+    leaves = [x.detach().requires_grad_() for x in inputs]
+    grad_out = torch.randn_like(op(*inputs))
+    return lambda: torch.autograd.grad(op(*leaves), leaves, grad_out)
+
+
+def compare_forms(tokens: int, heads: int, kv_heads: int, dim: int, dim_v: int) -> Row:
+    """A step in each form that suits the sizes, on random and on overlapping indices."""
+    new = partial(torch.randn, tokens, dtype=torch.bfloat16, device="cuda")
+    ranges, last = (
+        prepare_key_ranges(tokens, tokens, torch.device("cuda"), None, None),
+        slice(-8, None),
+    )
+    calls = {}
+    if tokens * heads <= 2**21:
+        q, k, v = new(heads, dim), new(kv_heads, dim), new(kv_heads, dim_v)
+        every_head = (x.repeat_interleave(heads // kv_heads, 1)[None] for x in (k, v))
+        calls["dense"] = training_step(bench.sdpa, q[None], *every_head)
+    latent = (new(heads, DIM), new(DIM)) if (dim, kv_heads) == (192, heads) else None
+    for suffix in ("", ", overlapping"):
+        indices = random_indices(ranges[:, 1], TOPK, overlapping=bool(suffix))
+        chosen = indices[last], ranges[last], None
+        if "dense" in calls:
+            op = partial(lambda i, *x: topk_attn(*x, i)[0], indices)
+            expected = per_head_reference.forward(q[last], k, v, *chosen, dim**-0.5)
+            bench.check("topk_attn", [op(q, k, v)[last]], expected[:1])
+            calls[f"topk_attn{suffix}"] = training_step(op, q, k, v)
+        if latent:
+            op = partial(lambda i, *x: sparse_mla(*x, i)[0], indices)
+            expected = reference.forward(latent[0][last], latent[1], *chosen, DIM_V, SCALE)
+            bench.check("sparse_mla", [op(*latent)[last]], expected[:1])
+            calls[f"sparse_mla{suffix}"] = training_step(op, *latent)
+    case = f"T={tokens}, H={heads}" + ("" if latent else f" on {kv_heads}, {dim}/{dim_v}")
+    return {"case": case, **dict(zip(calls, bench.medians_ms(*calls.values()), strict=True))}
+
+
+def forms() -> Iterator[Row]:
+    for tokens, heads in [(4096, 128), (8192, 128), (8192, 16), (32768, 16)]:
+        yield compare_forms(tokens, heads, heads, 192, 128)
+    for tokens in (32768, 65536, 131072):
+        yield compare_forms(tokens, 64, 64, 192, 128)
+    for dim in (128, 256):
+        yield compare_forms(8192, 32, 8, dim, dim)
 
 
 def time_decode(queries: int, cache: int, heads: int) -> float:
@@ -117,6 +164,6 @@ def decoding() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    suites = {"training": training, "decoding": decoding}
+    suites = {"forms": forms, "training": training, "decoding": decoding}
     plotted = ("training", "forward + backward ms")
-    bench.main(__file__, suites, plotted, ["tilelang", "nvidia-cudnn-frontend"])
+    bench.main(__file__, suites, plotted, ["triton", "tilelang", "nvidia-cudnn-frontend"])

@@ -48,6 +48,17 @@ def test_other_gpus_kernels(heads, monkeypatch):
     assert_matches_definition(x, key_ranges=last_queries(140, 4096))
 
 
+@pytest.mark.parametrize(("heads", "dim", "dim_v"), [(128, 576, 512), (4, 40, 32)])
+def test_ragged_rows_swept_in_step(heads, dim, dim_v, monkeypatch):
+    monkeypatch.setattr("mla_topk_kernels._shared.gathering.sweep.CACHED_BYTES", 0)
+    x = make(700, heads, 330, dim, dim_v)
+    x.indices[torch.rand(700, 330) < 0.2] = -1
+    mass = assert_matches_definition(x)["mass"]
+    probe = torch.empty_like(mass, requires_grad=True)
+    sparse_mla(*x[:3], dim_v=dim_v, target_probe=probe)[0].sum().backward()
+    assert get_err_ratio(probe.grad, mass) < 1e-4
+
+
 @pytest.mark.parametrize("heads", [16, 64])
 def test_scores_that_keep_rising(heads):
     """Each tile raises the maximum, by steps on both sides of the forward's slack."""
@@ -116,4 +127,6 @@ def test_a_gpu_other_than_the_current_one():
 
 
 def test_sanitizer_finds_no_bad_access(sanitize):
-    assert "ERROR SUMMARY: 0 errors" in sanitize("mla_|plan_tiles")
+    assert "ERROR SUMMARY: 0 errors" in sanitize(
+        "mla_|plan_tiles|sort_indices|topk_|(mark|arrange|list|prepare|round|mass|pick|gather_.*)_kernel"
+    )

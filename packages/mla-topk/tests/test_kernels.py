@@ -1,4 +1,4 @@
-"""The kernels without a GPU: compiled for their resources. TileLang cannot run them here."""
+"""The kernels without a GPU: compiled for their resources, and the Triton ones interpreted."""
 
 import subprocess
 import sys
@@ -7,10 +7,14 @@ import pytest
 import torch
 
 from mla_topk_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT, subprocess_env
+from mla_topk_kernels.per_head import testing as per_head_testing
 from mla_topk_kernels.testing import make_inputs
 
 kernels = pytest.importorskip("mla_topk_kernels.kernels")
 tilelang_tools = pytest.importorskip("mla_topk_kernels._shared.gathering.compiling")
+compiling = pytest.importorskip("mla_topk_kernels._shared.dev.compiling")
+per_head = pytest.importorskip("mla_topk_kernels.per_head.kernels")
+sweep = pytest.importorskip("mla_topk_kernels._shared.gathering.sweep")
 
 
 @pytest.fixture
@@ -73,9 +77,74 @@ def test_new_lengths_compile_nothing():
     assert len(variants) == 4
 
 
-def test_the_cpu_path_needs_no_tilelang():
+def launch_per_head(tokens, keys, heads, kv_heads, dim, dim_v):
+    sizes = {"kv_heads": kv_heads, "keys": keys, "dtype": torch.bfloat16}
+    q, k, v, indices, out, lse = per_head_testing.make_inputs(tokens, heads, 8, dim, dim_v, **sizes)
+    chosen = indices, torch.zeros(tokens, 2, dtype=torch.int32)
+    per_head.forward(q, k, v, *chosen, None, 0.1)
+    per_head.backward(out, lse, q, k, v, *chosen, out, lse, 0.1)
+    per_head.target(q, k, *chosen, lse, 0.1, True)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("arch", "kv_heads", "dim", "dim_v"),
+    [
+        (90, 2, 192, 128),
+        (90, 1, 256, 256),
+        (90, 2, 128, 128),
+        (80, 1, 256, 256),
+        (100, 2, 192, 128),
+    ],
+)
+def test_the_per_head_kernels_compile_and_fit(arch, kv_heads, dim, dim_v):
+    with compiling.compile_only(arch) as compiled:
+        launch_per_head(64, 64, 2, kv_heads, dim, dim_v)
+        launch_per_head(1, 4000, 2, kv_heads, dim, dim_v)
+    assert len({kernel.name for kernel in compiled}) == 12
+    for kernel in compiled:
+        assert kernel.shared_bytes <= SHARED_MEMORY_LIMIT[arch], kernel.name
+        if arch == 90 and kernel.name.startswith("topk"):
+            assert kernel.registers_and_stack()[1] <= 96, f"{kernel.name} spills"
+
+
+@pytest.mark.compiles
+def test_new_lengths_and_head_counts_compile_no_per_head_kernel():
+    with compiling.compile_only(90) as compiled:
+        launch_per_head(64, 64, 2, 2, 128, 128)
+        first = {kernel.key for kernel in compiled}
+        for tokens, heads in ((1, 1), (77, 3), (1024, 16)):
+            launch_per_head(tokens, tokens, heads, heads, 128, 128)
+    assert {kernel.key for kernel in compiled} == first
+
+
+def test_in_the_interpreter(run_pytest):
+    assert " passed" in run_pytest("-m", "interpreted and not gpu", TRITON_INTERPRET="1")
+
+
+@pytest.mark.compiles
+@pytest.mark.usefixtures("compiler_log")
+def test_the_sort_compiles():
+    with tilelang_tools.compile_only(90) as shared_bytes:
+        sweep.sort_rows(*torch.zeros(2, 4, 2, dtype=torch.int32), True)
+    assert 0 < max(shared_bytes.values()) < 20 * 1024
+
+
+@pytest.mark.gpu
+def test_sorting_ragged_rows():
+    indices = torch.rand(3, 400, device="cuda").argsort().int()[:, :300] - 50
+    ranges = torch.tensor([[0, 110], [20, 120], [7, 0]], dtype=torch.int32, device="cuda")
+    result, slots = sweep.sort_rows(indices, ranges, True)
+    given, found = (x.masked_fill((x < 0) | (x >= ranges.diff()), 1000) for x in (indices, result))
+    assert torch.equal(found, given.sort().values)
+    assert torch.equal(result, indices.gather(1, slots))
+    assert torch.equal(slots.sort().values, torch.arange(300).to(slots).expand(3, -1))
+
+
+def test_the_cpu_path_needs_no_tilelang_or_triton():
     program = (
-        "import sys; sys.modules['tilelang'] = None; import torch, mla_topk_kernels as m;"
+        "import sys; sys.modules.update(tilelang=None, triton=None);"
+        "import torch, mla_topk_kernels as m;"
         "x, i = torch.ones(1, 1, 8), torch.tensor([[0]]);"
         "print(m.sparse_mla(x, x[0], i, dim_v=8)[0].sum().item())"
     )

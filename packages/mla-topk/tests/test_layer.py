@@ -3,11 +3,12 @@
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
-from mla_topk_kernels import MLAConfig, SparseMLA
+from mla_topk_kernels import MLAConfig, SparseMLA, layers
 from mla_topk_kernels._shared.accuracy import assert_accurate
 from mla_topk_kernels._shared.dev.tiny_models import SIZES, trace_attention
 
@@ -51,6 +52,51 @@ def test_matches_transformers(model_type, options, dense):
         )
 
 
+@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize(("form", "slab"), [("absorbed", 99), ("absorbed", 16), ("per_head", 16)])
+def test_one_call_gives_the_same_in_either_form(form, slab, dense, monkeypatch):
+    monkeypatch.setattr(layers, "slab_size", lambda heads: slab)
+    layer, seen = trace("deepseek_v32", 8, attention_bias=True)
+    x, offsets = seen.x.requires_grad_(), torch.tensor([0, 11, TOKENS])
+    indices = None if dense else seen.indices
+    options = {"q_latent": layer.query_latent(x), "return_target": True, "form": form}
+    out, lse, target = layer(x, seen.rope, indices, offsets, **options)
+    q, kv, _ = layer.project(x, seen.rope)
+    expected = layer.attend(q, kv, indices, offsets)
+    every = torch.arange(TOKENS).expand(TOKENS, -1) if dense else indices
+    expected_target = layer.target(q, kv, every, expected[1], offsets)
+    torch.testing.assert_close((out, lse), expected, atol=2e-5, rtol=1e-4)
+    torch.testing.assert_close(
+        target(slice(5, 30)) if dense else target[5:30], expected_target[5:30]
+    )
+    grads = [
+        torch.autograd.grad(y.square().mean(), [x, *layer.parameters()]) for y in (out, expected[0])
+    ]
+    torch.testing.assert_close(*grads, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("heads", "tokens", "max_seqlen", "op"),
+    [
+        (128, 8192, None, "topk_attn"),
+        (128, 16384, None, "sparse_mla"),
+        (128, 65536, 4096, "topk_attn"),
+        (16, 32768, None, "topk_attn"),
+        (16, 65536, None, "sparse_mla"),
+    ],
+)
+def test_the_form_follows_the_shapes(heads, tokens, max_seqlen, op):
+    spy = mock.patch.object(layers, op, wraps=getattr(layers, op))
+    with torch.device("meta"), spy as called:
+        inputs = (
+            torch.empty(tokens, 7168),
+            torch.empty(2, tokens, 64),
+            torch.empty(tokens, 2048).int(),
+        )
+        SparseMLA(MLAConfig(num_attention_heads=heads))(*inputs, max_seqlen=max_seqlen)
+    called.assert_called()
+
+
 def test_under_autocast(device):
     layer, seen = trace("deepseek_v32", 8)
     x, rope = seen.x, seen.rope
@@ -84,6 +130,8 @@ def test_bad_arguments():
     with pytest.raises(ValueError, match="attention_dropout must be 0"):
         SparseMLA(MLAConfig(**SIZES, attention_dropout=0.1))
     layer = SparseMLA(MLAConfig(**SIZES))
+    with pytest.raises(ValueError, match="form must be 'absorbed', 'per_head' or None"):
+        layer(torch.zeros(5, 48), torch.zeros(2, 5, 8), form="dense")
     with pytest.raises(ValueError, match="hidden_states must have shape"):
         layer.project(torch.zeros(1, 5, 48), torch.zeros(2, 5, 8))
     with pytest.raises(ValueError, match=r"position_embeddings must have shape \[T=5, rope=8\]"):
@@ -141,9 +189,9 @@ def test_kv_b_proj_gives_what_calling_it_would(kind):
     expected = layer.o_proj(torch.einsum("hts,shd->thd", p, values).flatten(1))
     results = [
         [out, *torch.autograd.grad(out.square().mean(), [x, *weights], retain_graph=True)]
-        for out in (layer.attend(q, kv)[0], expected)
+        for out in (expected, layer.attend(q, kv)[0], layer(x, seen.rope, form="per_head")[0])
     ]
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(results[1:], 2 * results[:1], atol=1e-4, rtol=1e-4)
 
 
 def test_a_plain_kv_b_proj_is_not_called(monkeypatch):

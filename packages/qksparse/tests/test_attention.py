@@ -133,3 +133,11 @@ def test_huge_equal_scores_give_the_mean(device, dtype, size):
     q = torch.full_like(q, min(size, torch.finfo(dtype).max))
     out = qk_sparse_attn(q, q.abs(), v, q[..., 0], q[..., 0])
     assert_is_mean(out[0, :, 0], v[0, :, 0], torch.ones(300, 300).tril())
+
+
+@pytest.mark.parametrize("size", [1e4, 3e4, 5e4, 6e4])
+def test_hugely_negative_scores_before_ordinary_ones(device, dtype, size):
+    (q, k, v), _ = make_inputs(1, 256, 1, 64, dtype=dtype, device=device)
+    q[:], k[:, :128], k[:, 128:] = size, -size, 0
+    out = qk_sparse_attn(q, k, v, q[..., 0], q[..., 0])
+    assert_is_mean(out[0, 128:, 0], v[0, 128:, 0], torch.ones(128, 128).tril())

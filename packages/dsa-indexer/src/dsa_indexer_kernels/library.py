@@ -79,6 +79,26 @@ def backward(
         return kernels.backward(*arguments)
 
 
+@custom_op(f"{_NAMESPACE}::dense_kl_loss", mutates_args=())
+def dense_kl_loss(
+    q: Tensor,
+    weights: Tensor,
+    k: Tensor,
+    key_ranges: Tensor,
+    target: Tensor,
+    scale: float,
+    with_gradients: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """See `reference.dense_kl_loss`."""
+    arguments = q, weights, k, key_ranges, target, scale, with_gradients
+    with running_on(q):
+        if not (q.is_cuda and target.numel()):
+            return reference.dense_kl_loss(*arguments)
+        from . import kernels
+
+        return kernels.dense_kl_loss(*arguments)
+
+
 @custom_op(f"{_NAMESPACE}::quantize", mutates_args=())
 def quantize(x: Tensor, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
     """See `reference.quantize`."""
@@ -108,6 +128,13 @@ def _backward_shapes(
     grad_scores: Tensor, row_factor: Tensor, q: Tensor, weights: Tensor, k: Tensor, *others: Any
 ) -> tuple[Tensor, ...]:
     return q.new_empty(q.shape), *(grad_scores.new_empty(x.shape) for x in (weights, k))
+
+
+@dense_kl_loss.register_fake
+def _dense_shapes(q: Tensor, weights: Tensor, k: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    _key_ranges, target, _scale, with_gradients = others
+    shapes = [x.shape if with_gradients else (0,) for x in (q, weights, k)]
+    return target.new_empty(q.shape[0]), q.new_empty(shapes[0]), *map(target.new_empty, shapes[1:])
 
 
 @quantize.register_fake

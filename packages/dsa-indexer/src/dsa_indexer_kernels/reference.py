@@ -136,6 +136,24 @@ def backward(
     return grad_q, grad_weights, grad_k[:-1].clone()
 
 
+def dense_kl_loss(
+    q: Tensor,
+    weights: Tensor,
+    k: Tensor,
+    key_ranges: Tensor,
+    target: Tensor,
+    scale: float,
+    with_gradients: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`kl_loss` over every visible key, then `backward` for the losses' sum, or empty tensors."""
+    every_key = torch.arange(target.shape[1], dtype=torch.int32, device=q.device)
+    inputs = q, weights, k, every_key.expand(len(q), -1), key_ranges
+    loss, grad_scores = kl_loss(*inputs, target, None, scale)
+    if not with_gradients:
+        return loss, q.new_empty(0), loss.new_empty(0), loss.new_empty(0)
+    return loss, *backward(grad_scores, torch.ones_like(loss), *inputs, scale)
+
+
 def rotated_size(dim: int) -> int:
     """A Hadamard matrix's size: the next power of two, and at least an FP8 row of 16 bytes."""
     return power_of_two(dim, 16)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from . import inputs, library
-from ._shared.checks import check_integer, precise_dtype
+from ._shared.checks import check_integer, precise_dtype, to_precise_dtype
 from ._shared.runtime.sharding import over_heads, whole
 
 
@@ -76,21 +76,18 @@ def dense_indexer_kl_loss(
         if training:
             grad_q = torch.empty_like(q)
             grad_weights, grad_k = (x.new_zeros(x.shape, dtype=precise) for x in (weights, k))
-        every_key = torch.arange(keys, dtype=torch.int32, device=k.device)
         for first in range(0, tokens, slice_size):
             part = slice(first, min(first + slice_size, tokens))
-            indices = every_key.expand(part.stop - first, -1)
-            wanted = inputs.per_slot("target's result", whole(target(part)), indices, q)
-            own = q[part], weights[part], k, indices, ranges[part]
-            losses, grad_scores = library.kl_loss(*own, wanted, None, scale)
+            sizes = {"T": part.stop - first, "K": keys}
+            wanted = to_precise_dtype("target's result", whole(target(part)), "T K", q, **sizes)
+            losses, *grads = library.dense_kl_loss(
+                q[part], weights[part], k, ranges[part], wanted, scale, training
+            )
             loss = losses.sum() if loss is None else loss.add_(losses.sum())
             if training:
-                ones = torch.ones_like(losses)
-                grad_q[part], grad_weights[part], own_k = library.backward(
-                    grad_scores, ones, *own, scale
-                )
-                grad_k += own_k
-            del wanted, grad_scores  # so that the next slice can take their memory
+                grad_q[part], grad_weights[part] = grads[:2]
+                grad_k += grads[2]
+            del wanted, grads  # so that the next slice can take their memory
         loss = q.new_zeros((), dtype=precise) if loss is None else loss
     if training:
         loss = _KnownGradients.apply(loss, (grad_q, grad_weights, grad_k), q, weights, k)

@@ -1,8 +1,10 @@
-"""Multi-head latent attention in the absorbed form, with the weights of transformers' models."""
+"""Multi-head latent attention in either of its forms, with the weights of transformers' models."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from einops import einsum
@@ -10,9 +12,12 @@ from torch import Tensor, nn
 
 from ._shared import checks
 from ._shared.layers import RMSNorm, rotate, split_rope
+from ._shared.offsets import prepare_key_ranges
 from ._shared.runtime.sharding import is_dtensor, local_heads, summed, with_summed_gradient
 from .absorbing import affine_map
-from .ops import attention_target, every_key, sparse_mla
+from .forms import faster_form, slab_size
+from .ops import attention_target, dense_attention_target, every_key, sparse_mla
+from .per_head.ops import topk_attn, topk_attn_target
 from .reference import normalized
 
 
@@ -34,6 +39,27 @@ class MLAConfig:
     latent_norm_eps: float = 1e-6
 
 
+_Attended = tuple[Tensor, Tensor, Callable[..., Tensor]]  # [T,H,v_head_dim], lse and the target
+
+
+class _Parts(NamedTuple):
+    """What both forms start from."""
+
+    q_plain: Tensor  # [T,H,qk_nope_head_dim]
+    q_rotary: Tensor  # [T,H,qk_rope_head_dim]
+    latent: Tensor  # [T,kv_lora_rank]
+    k_rotary: Tensor  # [T,qk_rope_head_dim]
+
+
+def _absorb(q_plain: Tensor, q_rotary: Tensor, to_keys: Tensor) -> Tensor:
+    return torch.cat([einsum(q_plain, to_keys, "t h d, h d c -> t h c"), q_rotary], -1)
+
+
+def _expand(out: Tensor, to_values: Tensor, bias: Tensor | None) -> Tensor:
+    values = einsum(out, to_values, "t h c, h d c -> t h d")
+    return values if bias is None else values + bias
+
+
 def _softmax_scale(config: Any) -> float:
     """That of the unabsorbed heads, sharpened as YaRN does for a stretched context."""
     scale = float((config.qk_nope_head_dim + config.qk_rope_head_dim) ** -0.5)
@@ -49,8 +75,8 @@ def _softmax_scale(config: Any) -> float:
 class SparseMLA(nn.Module):
     """The attention of `deepseek_v32` and `glm_moe_dsa`, on packed tokens.
 
-    Its weights have their names, without the `indexer.*` ones. An indexer runs between the two
-    halves, `project` and `attend`.
+    Its weights have their names, without the `indexer.*` ones. Calling it runs the faster of MLA's
+    two forms. `project` and `attend` are the halves of the absorbed one.
 
     Args:
         config: A transformers config, an `MLAConfig`, or anything else with its fields.
@@ -107,7 +133,7 @@ class SparseMLA(nn.Module):
         return weight[:, :plain], weight[:, plain:], value_bias
 
     def _mesh_for(self, q: Tensor) -> Any:
-        """The ranks among which the heads are shared out, or None if q `[T,H,D]` has them all."""
+        """The ranks among which the heads are shared out, or None if q `[T,H,...]` has them all."""
         if q.shape[1] == self.num_heads:
             return None
         weights: list[Any] = [x for x in self.kv_b_proj.parameters() if is_dtensor(x)]
@@ -120,26 +146,16 @@ class SparseMLA(nn.Module):
             "one-dimensional device mesh whose ranks each have as many"
         )
 
-    def project(
-        self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor]
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Make the inputs of the attention and of the indexer.
+    def query_latent(self, hidden_states: Tensor) -> Tensor:
+        """The normalised query latent `[T,q_lora_rank]`, which an indexer reads."""
+        checks.check_shape(
+            "hidden_states", hidden_states, "T hidden_size", hidden_size=self.hidden_size
+        )
+        return self.q_a_layernorm(self.q_a_proj(hidden_states))
 
-        Args:
-            hidden_states: `[T,hidden_size]`.
-            position_embeddings: `(cos, sin)`, each `[T,qk_rope_head_dim]` with its angles twice
-                over, as the model's rotary embedding gives them.
-
-        Returns:
-            q `[T,H,D]` and kv `[T,D]`, with D = kv_lora_rank + qk_rope_head_dim, and the
-            normalised query latent `[T,q_lora_rank]`.
-        """
-        x, rotary = hidden_states, self.qk_rope_head_dim
-        checks.check_shape("hidden_states", x, "T hidden_size", hidden_size=self.hidden_size)
-        cos, sin = split_rope(position_embeddings, x.shape[0], rotary)
-
-        q_latent = self.q_a_layernorm(self.q_a_proj(x))
-        sizes = [self.qk_nope_head_dim, rotary]
+    def _parts(self, x: Tensor, rope: tuple[Tensor, Tensor], q_latent: Tensor) -> _Parts:
+        sizes = [self.qk_nope_head_dim, rotary := self.qk_rope_head_dim]
+        cos, sin = split_rope(rope, x.shape[0], rotary)
         heads = local_heads(self.q_b_proj(q_latent)).unflatten(1, (-1, sum(sizes)))
         q_plain, q_rotary = heads.split(sizes, dim=-1)
         q_rotary = rotate(q_rotary, cos[:, None], sin[:, None], interleaved=self.rope_interleave)
@@ -151,9 +167,60 @@ class SparseMLA(nn.Module):
             latent = with_summed_gradient(latent, mesh)
             if self.sums_rotary_gradient:
                 k_rotary = with_summed_gradient(k_rotary, mesh)
+        return _Parts(q_plain, q_rotary, latent, k_rotary)
 
-        absorbed = einsum(q_plain, self._up_projections(latent)[0], "t h d, h d c -> t h c")
-        return torch.cat([absorbed, q_rotary], -1), torch.cat([latent, k_rotary], -1), q_latent
+    def _absorbed(self, x: _Parts) -> tuple[Tensor, Tensor]:
+        """q `[T,H,D]` and kv `[T,D]`, for `sparse_mla`."""
+        q = _absorb(x.q_plain, x.q_rotary, self._up_projections(x.latent)[0])
+        return q, torch.cat([x.latent, x.k_rotary], -1)
+
+    def _in_per_head_form(self, x: _Parts, indices: Tensor | None, ranges: Tensor) -> _Attended:
+        to_keys, to_values, bias = self._up_projections(x.latent)
+        k, v = (
+            (x.latent @ w.flatten(0, 1).T).unflatten(1, w.shape[:2]) for w in (to_keys, to_values)
+        )
+        k = torch.cat([k, x.k_rotary[:, None].expand_as(x.q_rotary).to(k.dtype)], -1)
+        q, v = torch.cat([x.q_plain, x.q_rotary], -1), v if bias is None else v + bias
+        values, lse = topk_attn(q, k, v, indices, sm_scale=self.sm_scale, key_ranges=ranges)
+        return values, lse, partial(topk_attn_target, q, k, indices, lse, key_ranges=ranges)
+
+    def _in_absorbed_form(self, x: _Parts, indices: Tensor | None, ranges: Tensor) -> _Attended:
+        to_keys, to_values, bias = self._up_projections(x.latent)
+        kv = torch.cat([x.latent, x.k_rotary], -1)
+
+        def slab(q_plain: Tensor, q_rotary: Tensor, chosen: Any, seen: Tensor) -> _Attended:
+            q = _absorb(q_plain, q_rotary, to_keys)
+            if chosen is None:
+                chosen, target = every_key(q, kv), partial(dense_attention_target, q, kv)
+            else:
+                target = partial(attention_target, q, kv, chosen)
+            out, lse = sparse_mla(
+                q, kv, chosen, dim_v=self.kv_lora_rank, sm_scale=self.sm_scale, key_ranges=seen
+            )
+            return _expand(out, to_values, bias), lse, partial(target, lse=lse, key_ranges=seen)
+
+        size = slab_size(x.q_plain.shape[1])
+        if indices is None or kv.shape[0] <= size:
+            return slab(x.q_plain, x.q_rotary, indices, ranges)
+        pieces = (y.split(size) for y in (x.q_plain, x.q_rotary, indices, ranges))
+        values, lse, targets = zip(*map(slab, *pieces), strict=True)
+        return (
+            torch.cat(values),
+            torch.cat(lse),
+            lambda **how: torch.cat([f(**how) for f in targets]),
+        )
+
+    def project(
+        self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Make the inputs of the absorbed attention and of the indexer, from those of `forward`.
+
+        Returns:
+            q `[T,H,D]` and kv `[T,D]`, with D = kv_lora_rank + qk_rope_head_dim, and the
+            `query_latent`.
+        """
+        q_latent = self.query_latent(hidden_states)
+        return *self._absorbed(self._parts(hidden_states, position_embeddings, q_latent)), q_latent
 
     def attend(
         self,
@@ -192,16 +259,17 @@ class SparseMLA(nn.Module):
         key_ranges: Tensor | None = None,
     ) -> Tensor:
         """`attention_target` at this layer's scale, over the heads of all ranks."""
+        inputs = q, kv, indices, lse, offsets
+        return self._over_all_heads(partial(attention_target, *inputs, key_ranges=key_ranges), q)
+
+    def _over_all_heads(self, target: Callable[..., Tensor], q: Tensor, **options: Any) -> Tensor:
         mesh = self._mesh_for(q)
-        options: dict[str, Any] = {"sm_scale": self.sm_scale, "key_ranges": key_ranges}
-        mass = attention_target(q, kv, indices, lse, offsets, normalize=mesh is None, **options)
+        mass = target(sm_scale=self.sm_scale, normalize=mesh is None, **options)
         return mass if mesh is None else normalized(summed(mass, mesh))
 
     def merge_heads(self, out: Tensor) -> Tensor:
         """Turn the attention's result `[T,H,kv_lora_rank]` into the output `[T,hidden_size]`."""
-        _, to_values, bias = self._up_projections(out[:, 0])
-        values = einsum(out, to_values, "t h c, h d c -> t h d")
-        return self.o_proj((values if bias is None else values + bias).flatten(1))
+        return self.o_proj(_expand(out, *self._up_projections(out[:, 0])[1:]).flatten(1))
 
     def forward(
         self,
@@ -209,7 +277,55 @@ class SparseMLA(nn.Module):
         position_embeddings: tuple[Tensor, Tensor],
         indices: Tensor | None = None,
         offsets: Tensor | None = None,
-    ) -> tuple[Tensor, Tensor]:
-        """`project`, then `attend`, for indices that are already known."""
-        q, kv, _ = self.project(hidden_states, position_embeddings)
-        return self.attend(q, kv, indices, offsets)
+        *,
+        key_ranges: Tensor | None = None,
+        q_latent: Tensor | None = None,
+        return_target: bool = False,
+        form: str | None = None,
+        max_seqlen: int | None = None,
+    ) -> tuple[Any, ...]:
+        """Go from hidden states and indices to the output, in the faster form.
+
+        Args:
+            hidden_states: `[T,hidden_size]`.
+            position_embeddings: `(cos, sin)`, each `[T,qk_rope_head_dim]` with its angles twice
+                over, as the model's rotary embedding gives them.
+            indices, offsets, key_ranges: As for `sparse_mla`. Without indices it is dense.
+            q_latent: The `query_latent`, if it was already computed for the indexer.
+            return_target: Also give what the indexer learns from, over the heads of all ranks.
+            form: "absorbed" or "per_head", to force one.
+            max_seqlen: The longest of the packed sequences, by default T. It only guides the
+                choice of form, so a wrong one costs time and nothing else.
+
+        Returns:
+            The output `[T,hidden_size]`, lse `[T,H]`, and on request the target. That is `[T,K]`,
+            or without indices a function from a slice of n queries to their `[n,T]`, which
+            `dense_indexer_kl_loss` takes.
+        """
+        x = hidden_states
+        checks.check_shape("hidden_states", x, "T hidden_size", hidden_size=self.hidden_size)
+        if form not in (None, "absorbed", "per_head"):
+            raise ValueError(f"form must be 'absorbed', 'per_head' or None, got {form!r}")
+        longest = x.shape[0]
+        if max_seqlen is not None:
+            longest = min(longest, checks.check_integer("max_seqlen", max_seqlen, least=0))
+        if indices is not None:
+            checks.check_shape("indices", indices, "T K", T=x.shape[0])
+        if q_latent is None:
+            q_latent = self.query_latent(x)
+        checks.check_shape("q_latent", q_latent, "T rank", T=x.shape[0])
+        parts = self._parts(x, position_embeddings, q_latent)
+        if form is None:
+            dim = self.qk_nope_head_dim + self.qk_rope_head_dim
+            sizes = dim, self.v_head_dim, self.kv_lora_rank + self.qk_rope_head_dim
+            topk = None if indices is None else indices.shape[1]
+            form = faster_form(longest, topk, parts.q_plain.shape[1], *sizes)
+
+        ranges = prepare_key_ranges(x.shape[0], x.shape[0], x.device, offsets, key_ranges)
+        in_form = self._in_per_head_form if form == "per_head" else self._in_absorbed_form
+        values, lse, target = in_form(parts, indices, ranges)
+        out = self.o_proj(values.flatten(1))
+        if not return_target:
+            return out, lse
+        finished = partial(self._over_all_heads, target, lse)
+        return out, lse, (lambda part: finished(queries=part)) if indices is None else finished()

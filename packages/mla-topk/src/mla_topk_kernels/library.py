@@ -121,9 +121,7 @@ def _differentiate(
     grad_q, grad_kv, delta, mass = backward(
         grad_out, grad_lse, *saved, out, lse, ctx.scale, ctx.with_mass
     )
-    grad_sink = None
-    if sink is not None:  # it is a key whose value is zero
-        grad_sink = -torch.where(lse.isfinite(), (sink - lse).exp() * delta, 0).sum(0)
+    grad_sink = None if sink is None else reference.sink_gradient(sink, lse, delta)
     grads = grad_q, grad_kv, None, None, grad_sink, mass if ctx.with_mass else None
     return for_each_input(ctx, grads)
 

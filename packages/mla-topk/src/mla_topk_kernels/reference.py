@@ -19,37 +19,56 @@ from ._shared.offsets import has_repeats, key_rows, without_spare_slots
 _CHUNK_ELEMENTS = 2**24  # the most that a chunk's gathered rows and scores should hold
 
 
+def chosen_keys(rows: Tensor, keys: int) -> Tensor:
+    """Turn `key_rows` into a bool `[T,S]`."""
+    return rows.new_zeros(len(rows), keys + 1, dtype=torch.bool).scatter_(1, rows, True)[:, :-1]
+
+
 def _masked_scores(q: Tensor, kv: Tensor, rows: Tensor, scale: float) -> Tensor:
     """`[T,H,S]`, with -inf for the keys that a query did not choose."""
-    chosen = rows.new_zeros(len(q), len(kv) + 1, dtype=torch.bool).scatter_(1, rows, True)
-    scores = scale * einsum(q, kv, "t h d, s d -> t h s")
-    return scores.to(precise_dtype(q.dtype)).masked_fill(~chosen[:, None, :-1], -math.inf)
+    scores = (scale * einsum(q, kv, "t h d, s d -> t h s")).to(precise_dtype(q.dtype))
+    return scores.masked_fill(~chosen_keys(rows, len(kv))[:, None], -math.inf)
+
+
+def softmax_with_sink(scores: Tensor, sink: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the keys' probabilities and lse, for `[T,H,S]`. An empty row gives zeros."""
+    logits = torch.cat([scores, sink[:, None].expand(len(scores), -1, 1)], dim=-1)
+    empty = logits.isneginf().all(-1, keepdim=True)
+    logits = logits.masked_fill(empty, 0)
+    p = logits.softmax(-1).masked_fill(empty, 0)[..., :-1]
+    return p, logits.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
 
 
 def masked_attention(
     q: Tensor, kv: Tensor, rows: Tensor, sink: Tensor, dim_v: int, scale: float
 ) -> tuple[Tensor, Tensor]:
     """Return `out` and `lse`. `rows` comes from `key_rows`; a sink of -inf is no sink."""
-    scores = _masked_scores(q, kv, rows, scale)
-    logits = torch.cat([scores, sink[:, None].expand(len(q), -1, 1)], dim=-1)
-    empty = logits.isneginf().all(-1, keepdim=True)
-    logits = logits.masked_fill(empty, 0)
-    p = logits.softmax(-1).masked_fill(empty, 0)[..., :-1]
-    lse = logits.logsumexp(-1).masked_fill(empty[..., 0], -math.inf)
+    p, lse = softmax_with_sink(_masked_scores(q, kv, rows, scale), sink)
     return einsum(p.to(q.dtype), kv[:, :dim_v], "t h s, s d -> t h d"), lse
 
 
-def _probabilities(scores: Tensor, lse: Tensor) -> Tensor:
+def probabilities(scores: Tensor, lse: Tensor) -> Tensor:
+    """exp(scores - lse), or zeros where lse is infinite."""
     return (scores - lse.masked_fill(lse.isneginf(), math.inf)[..., None]).exp()
 
 
-def _own_probabilities(scores: Tensor, lse: Tensor) -> Tensor:
-    """`_probabilities` for the lse of these scores and a sink, however large they are.
+def own_probabilities(scores: Tensor, lse: Tensor) -> Tensor:
+    """`probabilities` for the lse of these scores and a sink, however large they are.
 
     A large lse has rounded the logarithm of the sum away, so it gives only the keys' share.
     """
     of_keys = scores.logsumexp(-1, keepdim=True)
-    return torch.where(of_keys.isneginf(), 0, scores.softmax(-1) * _probabilities(of_keys, lse))
+    return torch.where(of_keys.isneginf(), 0, scores.softmax(-1) * probabilities(of_keys, lse))
+
+
+def sink_gradient(sink: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
+    """A sink is a key whose value is zero."""
+    return -torch.where(lse.isfinite(), (sink - lse).exp() * delta, 0).sum(0)
+
+
+def refuse_repeats(rows: Tensor, keys: int) -> None:
+    if has_repeats(rows, keys):
+        raise ValueError("indices must not name a key twice in one row, got one that does")
 
 
 def normalized(mass: Tensor) -> Tensor:
@@ -62,7 +81,7 @@ def masked_target(
     q: Tensor, kv: Tensor, rows: Tensor, lse: Tensor, scale: float, normalize: bool
 ) -> Tensor:
     """Each slot's probability, summed over heads."""
-    mass = _probabilities(_masked_scores(q, kv, rows, scale), lse).sum(1)
+    mass = probabilities(_masked_scores(q, kv, rows, scale), lse).sum(1)
     mass = F.pad(mass, (0, 1)).gather(1, rows)
     return normalized(mass) if normalize else mass
 
@@ -78,8 +97,7 @@ def _gathered(
     size = max(1, _CHUNK_ELEMENTS // (indices.shape[1] * (dim + heads)))
     for chunk in (slice(first, first + size) for first in range(0, tokens, size)):
         rows = without_spare_slots(key_rows(indices[chunk], key_ranges[chunk], len(kv)), len(kv))
-        if has_repeats(rows, len(kv)):
-            raise ValueError("indices must not name a key twice in one row, got one that does")
+        refuse_repeats(rows, len(kv))
         keys = latents[rows]
         scores = scale * (q[chunk].to(keys.dtype) @ keys.mT)
         yield chunk, rows, keys, scores.masked_fill((rows == len(kv))[:, None], -math.inf)
@@ -103,7 +121,7 @@ def forward(
     max_logits, sink = lse.clone(), lse.new_full((), -math.inf) if sink is None else sink
     for chunk, _, keys, scores in _gathered(q, kv, indices, key_ranges, scale):
         lse[chunk], max_logits[chunk] = scores.logsumexp(-1), scores.amax(-1)
-        out[chunk] = _own_probabilities(scores, lse[chunk].logaddexp(sink)) @ keys[..., :dim_v]
+        out[chunk] = own_probabilities(scores, lse[chunk].logaddexp(sink)) @ keys[..., :dim_v]
     return out, lse.logaddexp(sink), lse, max_logits
 
 
@@ -128,7 +146,7 @@ def backward(
     for chunk, rows, keys, scores in _gathered(q, kv, indices, key_ranges, scale):
         has_keys = (rows < len(kv)).any(1)[:, None, None]
         upstream = torch.where(has_keys, grad_out[chunk], 0).to(keys.dtype)
-        p, grad_p = _own_probabilities(scores, lse[chunk]), upstream @ keys[..., :dim_v].mT
+        p, grad_p = own_probabilities(scores, lse[chunk]), upstream @ keys[..., :dim_v].mT
         delta[chunk] += (p * grad_p).sum(-1)
         grad_scores = torch.where(has_keys, scale * p * (grad_p - delta[chunk, :, None]), 0)
         grad_q[chunk] = grad_scores @ keys
@@ -151,6 +169,6 @@ def target(
     """Return `[T,K]`, as `masked_target` does."""
     mass = lse.new_zeros(indices.shape)
     for chunk, rows, _, scores in _gathered(q, kv, indices, key_ranges, scale):
-        own = _probabilities(scores, lse[chunk]).sum(1)
+        own = probabilities(scores, lse[chunk]).sum(1)
         mass[chunk, : rows.shape[1]] = own.masked_fill(rows == len(kv), 0)
     return normalized(mass) if normalize else mass

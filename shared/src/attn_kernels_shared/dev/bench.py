@@ -21,25 +21,36 @@ from .report import write_report
 _CACHE_BYTES = 256 * 2**20  # several times any GPU's L2
 
 
-def median_ms(call: Callable[[], object], budget_ms: float = 150) -> float:
-    """Time `call` on the GPU with events, each run from a cold L2, and return the median."""
+def medians_ms(*calls: Callable[[], object], budget_ms: float = 150) -> list[float]:
+    """Time each call on the GPU with events, from a cold L2, and return the medians.
+
+    They take turns, so that all meet the card equally warm. `budget_ms` is for each. Calls that
+    exceed it are timed three times, or once if they take seconds.
+    """
     flush = torch.empty(_CACHE_BYTES, dtype=torch.int8, device="cuda")
 
-    def timed(runs: int) -> float:
-        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(runs)]
-        for start, end in events:
-            flush.zero_()
-            start.record()
-            call()
-            end.record()
-        torch.cuda.synchronize()
-        return float(statistics.median(start.elapsed_time(end) for start, end in events))
+    def run(call: Callable[[], object]) -> list[torch.cuda.Event]:
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+        flush.zero_()
+        events[0].record()
+        call()
+        events[1].record()
+        return events
 
-    call()
-    estimate = timed(3)
-    return (
-        estimate if estimate > budget_ms else timed(max(5, min(200, round(budget_ms / estimate))))
-    )
+    def timed(rounds: int) -> list[float]:
+        events = [[run(call) for call in calls] for _ in range(rounds)]
+        torch.cuda.synchronize()
+        times = [[start.elapsed_time(end) for start, end in each] for each in events]
+        return [float(statistics.median(column)) for column in zip(*times, strict=True)]
+
+    timed(1)  # which compiles
+    estimate = statistics.mean(first := timed(1))
+    return first if estimate > 500 else timed(max(3, min(200, round(budget_ms / estimate))))
+
+
+def median_ms(call: Callable[[], object], budget_ms: float = 150) -> float:
+    """`medians_ms` for one call."""
+    return medians_ms(call, budget_ms=budget_ms)[0]
 
 
 def check(name: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:

@@ -46,6 +46,11 @@ def compile_only(arch: int) -> Iterator[list[Compiled]]:
     launch = JITFunction.run
 
     def record(function: JITFunction, *args: Any, **kwargs: Any) -> None:
+        for name, x in kwargs.items():
+            nested = isinstance(x, tuple) and any(hasattr(part, "block_shape") for part in x)
+            assert not nested, (
+                f"{name}: Triton 3.6 compiles a tuple of descriptors, but cannot launch"
+            )
         kernel = launch(function, *args, **{**kwargs, "warmup": True})
         compiled.append(Compiled(kernel.name, kernel.hash, kernel.metadata.shared, kernel.asm))
 

@@ -162,14 +162,23 @@ def random_qkv(
     ]
 
 
-def random_indices(visible: Tensor, topk: int) -> Tensor:
-    """For each query, up to `topk` distinct indices below `visible`, in random order, then -1."""
+def random_indices(visible: Tensor, topk: int, overlapping: bool = False) -> Tensor:
+    """For each query, up to `topk` distinct indices below `visible`, in random order, then -1.
+
+    `overlapping` makes neighbours choose alike, as a trained indexer's do. They then take the best
+    of a + b/2 − log(distance)/2, where a is Gaussian for each key, and b for each pair.
+    """
     slots = torch.arange(
         max(topk, int(visible.max()) if len(visible) else 0), device=visible.device
     )
-    rows = []
+    rows, appeal = [], torch.randn(len(slots), device=visible.device) if overlapping else 0
     for part in visible.split(2048):
-        keys = torch.rand(len(part), len(slots), device=visible.device)
-        keys, chosen = keys.masked_fill(slots >= part[:, None], -1).topk(topk)
+        distance = part[:, None] - slots
+        hidden, keys = distance <= 0, torch.rand(distance.shape, device=visible.device)
+        if overlapping:
+            scores = appeal + (torch.randn_like(keys) - distance.log()) / 2
+            best = scores.masked_fill(hidden, -torch.inf).topk(topk).indices
+            hidden |= torch.ones_like(hidden).scatter_(1, best, False)
+        keys, chosen = keys.masked_fill(hidden, -1).topk(topk)
         rows.append(chosen.masked_fill(keys < 0, -1).int())
     return torch.cat(rows)

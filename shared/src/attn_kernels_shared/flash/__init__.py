@@ -1,8 +1,8 @@
 """FlashAttention's two inner loops, for kernels that decide which tiles meet.
 
 A kernel owns a block of rows, says in a `Walk` which tiles of the other side they see, and calls
-`attend` or `differentiate`. `walk.py` has the mask and `score.py` the score. The kernel is written
-once and compiled in two dialects:
+`attend` or `differentiate`. `walk.py` masks by ranges, `marks.py` by bits, and `score.py` has the
+score. The kernel is written once and compiled in two dialects:
 
     Gluon    on Hopper. Triton's own schedule for these loops is a fifth slower forward and a
              third slower backward, and it cannot add grad_q straight from the registers.
@@ -22,15 +22,17 @@ from .config import (
     streaming_rows,
 )
 from .forward import attend
-from .launch import Kernel, describe, describe_statistics
+from .launch import Kernel, describe, describe_statistics, describe_tail
+from .marks import Marked, store_marks
 from .queries import locate_queries, store_statistics
-from .registers import arrive, fetch, finite, rows, store, zeros
-from .sums import add_to_sums, padded_tokens, read_row, read_sums
-from .walk import Walk, listed, span
+from .registers import arrive, fetch, fetch_parts, finite, nan_where_spoilt, rows, store, zeros
+from .sums import add_to_sums, in_order, padded_tokens, read_row, read_sums
+from .walk import Walk, listed, span, take_turns
 
 __all__ = [
     "LARGEST_TILE",
     "Kernel",
+    "Marked",
     "Tiling",
     "Walk",
     "add_to_sums",
@@ -39,20 +41,26 @@ __all__ = [
     "backward_tiling",
     "describe",
     "describe_statistics",
+    "describe_tail",
     "differentiate",
     "fetch",
+    "fetch_parts",
     "finite",
     "forward_tiling",
+    "in_order",
     "largest_tile",
     "listed",
     "locate_queries",
+    "nan_where_spoilt",
     "padded_tokens",
     "read_row",
     "read_sums",
     "rows",
     "span",
     "store",
+    "store_marks",
     "store_statistics",
     "streaming_rows",
+    "take_turns",
     "zeros",
 ]

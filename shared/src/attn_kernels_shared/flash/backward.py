@@ -16,13 +16,15 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ..references.score import Scoring
+from ..triton_tools.addressing import load_tile
 from ..triton_tools.softmax import LN_2
 from . import ring
+from .mask import apply_mask, fetch_mask, needs_mask
 from .queries import Queries
 from .registers import finite, product_layout
 from .score import score, score_slope
 from .sums import add_to_sums
-from .walk import Walk, is_ragged, masked, position, visible
+from .walk import Walk, position
 
 
 @triton.jit
@@ -40,95 +42,151 @@ def differentiate(
     """Add the walk's share to the queries' sums, and return `grad_k` and `grad_v` with theirs.
 
     k and v come from `fetch`. What is not finite in them counts as zero, so that it reaches only
-    the queries that see it, through their statistics.
+    the queries that see it, through their statistics. If the tiling has a tail, k and `grad_k` are
+    pairs.
     """
     scoring = Scoring(log2_scale * LN_2, softcap)
+    if TILING.tail_dim == 0:
+        k, grad_k = (k,), (grad_k,)
     if TILING.gluon:
-        return _in_gluon(k, v, grad_k, grad_v, queries, walk, log2_scale, scoring, TILING)
+        grad_k, grad_v = _in_gluon(k, v, grad_k, grad_v, queries, walk, log2_scale, scoring, TILING)
     else:
-        k, v = finite(k), finite(v)
-        return _in_triton(k, v, grad_k, grad_v, queries, walk, log2_scale, scoring, TILING)
+        k, v = [finite(part) for part in k], finite(v)
+        grad_k, grad_v = _in_triton(
+            k, v, grad_k, grad_v, queries, walk, log2_scale, scoring, TILING
+        )
+    if TILING.tail_dim == 0:
+        grad_k = grad_k[0]
+    return grad_k, grad_v
+
+
+@triton.jit
+def _probabilities(
+    products: tl.tensor,
+    lse: tl.tensor,
+    mask: tl.tuple,
+    log2_scale: tl.tensor,
+    scoring: Scoring,
+    TILING: tl.constexpr,
+) -> tl.tensor:
+    """A `Marked` walk's deltas are finite, so only p needs its mask, which most tiles have."""
+    p = tl.exp2(score(products, scoring) * log2_scale - lse[None, :])  # [keys, queries]
+    if TILING.marked:  # noqa: SIM102 (the outer condition is decided when compiling)
+        if needs_mask(mask, TILING):
+            p = apply_mask(p, 0.0, mask, TILING)
+    return p
 
 
 @triton.jit
 def _softmax_gradient(
+    p: tl.tensor,
     products: tl.tensor,
     grad_p: tl.tensor,
-    lse: tl.tensor,
     delta: tl.tensor,
-    log2_scale: tl.tensor,
+    mask: tl.tuple,
     scoring: Scoring,
+    TILING: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    p = tl.exp2(score(products, scoring) * log2_scale - lse[None, :])  # [keys, queries]
-    return p, p * (grad_p - delta[None, :]) * score_slope(products, scoring)
+    grad_scores = p * (grad_p - delta[None, :]) * score_slope(products, scoring)
+    if not TILING.marked:  # noqa: SIM102
+        if needs_mask(mask, TILING):
+            p = apply_mask(p, 0.0, mask, TILING)
+            grad_scores = apply_mask(grad_scores, 0.0, mask, TILING)
+    return p, grad_scores
 
 
 @triton.jit
 def _in_triton(
-    k: tl.tensor,
+    k: tl.tuple,
     v: tl.tensor,
-    grad_k: tl.tensor,
+    grad_k: tl.tuple,
     grad_v: tl.tensor,
     queries: Queries,
     walk: Walk,
     log2_scale: tl.tensor,
     scoring: Scoring,
     TILING: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
+) -> tuple[tl.tuple, tl.tensor]:
     for step in range(walk.steps):
         first = position(walk, step, TILING)
-        q = queries.q_desc.load([queries.batch, queries.head, first, 0])
-        q = q.reshape(TILING.step, TILING.width)
-        grad_out = queries.grad_out_desc.load([queries.grad_out_batch, queries.head, first, 0])
-        grad_out = grad_out.reshape(TILING.step, TILING.width)
+        mask = fetch_mask(walk, step, first, TILING)
+        q = load_tile(queries.q_descs[0], queries.batch, queries.head, first, 0)  # [queries, width]
+        grad_out = load_tile(queries.grad_out_desc, queries.grad_out_batch, queries.head, first, 0)
+        if TILING.marked:
+            q, grad_out = finite(q), finite(grad_out)
         lse = queries.statistics_desc.load([queries.lse_at + first])
         delta = queries.statistics_desc.load([queries.delta_at + first])
-        products, grad_p = tl.dot(k, q.T), tl.dot(v, grad_out.T)  # [keys, queries]
-        p, grad_scores = _softmax_gradient(products, grad_p, lse, delta, log2_scale, scoring)
-        if is_ragged(walk, first, TILING):
-            seen = visible(walk, first, TILING)
-            p, grad_scores = tl.where(seen, p, 0.0), tl.where(seen, grad_scores, 0.0)
-        grad_v = tl.dot(p.to(k.dtype), grad_out, grad_v)
-        grad_k = tl.dot(grad_scores.to(k.dtype), q, grad_k)  # [keys, width]
-        grad_q = tl.dot(grad_scores.to(k.dtype).T, k)  # [queries, width]
-        add_to_sums(queries.sums_ptr + first.to(tl.int64) * TILING.width, grad_q, TILING)
+        products, grad_p = tl.dot(k[0], q.T), tl.dot(v, grad_out.T)  # [keys, queries]
+        if TILING.tail_dim:
+            q_tail = load_tile(queries.q_descs[1], queries.batch, queries.head, first, TILING.width)
+            q_tail = finite(q_tail)
+            products = tl.dot(k[1], q_tail.T, products)
+        p = _probabilities(products, lse, mask, log2_scale, scoring, TILING)
+        p, grad_scores = _softmax_gradient(p, products, grad_p, delta, mask, scoring, TILING)
+        grad_scores, row = grad_scores.to(v.dtype), first.to(tl.int64)
+        grad_v = tl.dot(p.to(v.dtype), grad_out, grad_v)
+        add_to_sums(queries.sums_ptr + row * TILING.width, tl.dot(grad_scores.T, k[0]), TILING)
+        if TILING.tail_dim:
+            grad_k = tl.dot(grad_scores, q, grad_k[0]), tl.dot(grad_scores, q_tail, grad_k[1])
+            grad_q_tail = tl.dot(grad_scores.T, k[1])
+            add_to_sums(queries.tail_sums_ptr + row * TILING.tail_width, grad_q_tail, TILING)
+        else:
+            grad_k = (tl.dot(grad_scores, q, grad_k[0]),)  # [keys, width]
     return grad_k, grad_v
 
 
 @gluon.jit
 def _fill(
-    stages: tl.tuple, stage: tl.tensor, queries: Queries, first: tl.tensor, wanted: tl.tensor
+    stages: tl.tuple,
+    stage: tl.tensor,
+    queries: Queries,
+    first: tl.tensor,
+    wanted: tl.tensor,
+    TILING: tl.constexpr,
 ) -> None:
     q, grad_out, lse, delta, filled = stages
     arrived, desc = filled.index(stage), queries.statistics_desc
-    size: tl.constexpr = 2 * (queries.q_desc.block_type.nbytes + desc.block_type.nbytes)
-    mbarrier.expect(arrived, size, wanted)
-    at = [queries.batch, queries.head, first, 0]
-    ring.start_copy(queries.q_desc, at, arrived, q.index(stage), wanted)
-    at = [queries.grad_out_batch, queries.head, first, 0]
-    ring.start_copy(queries.grad_out_desc, at, arrived, grad_out.index(stage), wanted)
+    mbarrier.expect(arrived, TILING.stage_bytes + 2 * desc.block_type.nbytes, wanted)
+    at = queries.batch, queries.head, first
+    ring.start_tile(queries.q_descs, at, arrived, q, stage, wanted)
+    at = queries.grad_out_batch, queries.head, first
+    ring.start_tile((queries.grad_out_desc,), at, arrived, (grad_out,), stage, wanted)
     ring.start_copy(desc, [queries.lse_at + first], arrived, lse.index(stage), wanted)
     ring.start_copy(desc, [queries.delta_at + first], arrived, delta.index(stage), wanted)
 
 
 @gluon.jit
+def _as_operand(x: tl.tensor, total: tl.tensor) -> tl.tensor:
+    return gl.convert_layout(x, gl.DotOperandLayout(0, total.type.layout, k_width=2))
+
+
+@gluon.jit
+def _start_grad_q(
+    grad_scores: gl.shared_memory_descriptor, k: gl.shared_memory_descriptor, TILING: tl.constexpr
+) -> tl.tensor:
+    layout: tl.constexpr = product_layout(
+        k.shape[1], TILING.warps, 16 * TILING.warps // TILING.step
+    )
+    unset = gl.full([TILING.step, k.shape[1]], 0, tl.float32, layout)  # [queries, width]
+    return warpgroup_mma(grad_scores.permute([1, 0]), k, unset, use_acc=False, is_async=True)
+
+
+@gluon.jit
 def _in_gluon(
-    k: tl.tensor,
+    k: tl.tuple,
     v: tl.tensor,
-    grad_k: tl.tensor,
+    grad_k: tl.tuple,
     grad_v: tl.tensor,
     queries: Queries,
     walk: Walk,
     log2_scale: tl.tensor,
     scoring: Scoring,
     TILING: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    scores: tl.constexpr = product_layout(TILING.step, TILING.warps)
-    columns: tl.constexpr = gl.SliceLayout(0, scores)
-    operand: tl.constexpr = gl.DotOperandLayout(0, grad_k.type.layout, k_width=2)
-    sums: tl.constexpr = product_layout(TILING.width, TILING.warps, TILING.rows // TILING.step)
+) -> tuple[tl.tuple, tl.tensor]:
+    pairs: tl.constexpr = product_layout(TILING.step, TILING.warps, TILING.groups)
+    columns: tl.constexpr = gl.SliceLayout(0, pairs)
 
-    all_q = ring.allocate(queries.q_desc, TILING)
+    all_q = [ring.allocate(desc, TILING) for desc in queries.q_descs]
     all_grad_out = ring.allocate(queries.grad_out_desc, TILING)
     layout: tl.constexpr = queries.statistics_desc.layout
     all_lse = gl.allocate_shared_memory(tl.float32, [TILING.stages, TILING.step], layout)
@@ -136,48 +194,84 @@ def _in_gluon(
     filled = ring.open_barriers(TILING)
     stages = all_q, all_grad_out, all_lse, all_delta, filled
     for early in gl.static_range(tl.constexpr(TILING.stages)):
-        _fill(stages, early, queries, position(walk, early, TILING), early < walk.steps)
-    own = gl.allocate_shared_memory(k.dtype, [2, TILING.rows, TILING.width], ring.OPERAND)
-    own.index(0).store(finite(k))
-    own.index(1).store(finite(v))
-    # grad_q sums over all the keys, so the warp groups exchange their grad_scores.
-    exchange = gl.allocate_shared_memory(k.dtype, [1, TILING.rows, TILING.step], ring.OPERAND)
+        _fill(stages, early, queries, position(walk, early, TILING), early < walk.steps, TILING)
+    own_k, own_v = [ring.own(finite(part)) for part in k], ring.own(finite(v))
+    # grad_q sums over all the keys, so the warp groups exchange their grad_scores. Where they
+    # divide the channels, each needs the others' p too.
+    exchange = ring.room(TILING.rows, TILING.step, v.dtype)
+    if TILING.groups > 1:
+        p_exchange = ring.room(TILING.rows, TILING.step, v.dtype)
     ring.publish()
 
     for step in range(walk.steps):
         first = position(walk, step, TILING)
         ahead = position(walk, step + TILING.stages, TILING)
-        stage = step % TILING.stages
+        stage, mask = step % TILING.stages, fetch_mask(walk, step, first, TILING)
         # `first` is never negative, so this is 0, but the compiler cannot tell. Given a constant
         # index, it would hold every product's addresses in registers across the loop, and spill.
         zero = first >> 31
-        keys, values, exchanged = own.index(zero), own.index(zero + 1), exchange.index(zero)
+        keys, exchanged = [room.index(zero) for room in own_k], exchange.index(zero)
         mbarrier.wait(filled.index(stage), step // TILING.stages & 1)
-        q, grad_out = ring.tile_in(all_q, stage), ring.tile_in(all_grad_out, stage)
-        unset = gl.full([TILING.rows, TILING.step], 0, tl.float32, scores)  # [keys, queries]
-        products = warpgroup_mma(keys, q.permute([1, 0]), unset, use_acc=False, is_async=True)
-        grad_p = warpgroup_mma(
-            values, grad_out.permute([1, 0]), unset, use_acc=False, is_async=True
-        )
+        q = [ring.tile_in(tiles, stage) for tiles in all_q]  # [queries, width], and any tail
+        grad_out = ring.tile_in(all_grad_out, stage)
+        if TILING.marked:  # noqa: SIM102 (the outer condition is decided when compiling)
+            if walk.spoilt:
+                for i in gl.static_range(len(q)):
+                    q[i].store(finite(ring.read(q[i])))
+                grad_out.store(finite(ring.read(grad_out)))
+                ring.publish()
+        products = ring.start_product(keys, q, pairs)  # [keys, queries]
+        grad_p = ring.start_product((own_v.index(zero),), (grad_out,), pairs)
         products, grad_p = warpgroup_mma_wait(0, [products, grad_p])
-        lse, delta = all_lse.index(stage).load(columns), all_delta.index(stage).load(columns)
-        p, grad_scores = _softmax_gradient(products, grad_p, lse, delta, log2_scale, scoring)
-        if is_ragged(walk, first, TILING):
-            p, grad_scores = masked(p, 0.0, walk, first), masked(grad_scores, 0.0, walk, first)
-        p = gl.convert_layout(p.to(k.dtype), operand)
-        grad_v = warpgroup_mma(p, grad_out, grad_v, is_async=True)
-        grad_scores = gl.convert_layout(grad_scores.to(k.dtype), operand)
-        exchanged.store(grad_scores)
-        ring.publish()
-        grad_q = gl.full([TILING.step, TILING.width], 0, tl.float32, sums)
-        grad_q = warpgroup_mma(
-            exchanged.permute([1, 0]), keys, grad_q, use_acc=False, is_async=True
-        )
-        grad_k = warpgroup_mma(grad_scores, q, grad_k, is_async=True)
-        grad_q, grad_v, p = warpgroup_mma_wait(1, [grad_q, grad_v, p])
-        add_to_sums(queries.sums_ptr + first.to(tl.int64) * TILING.width, grad_q, TILING)
-        grad_k, grad_scores = warpgroup_mma_wait(0, [grad_k, grad_scores])
+        lse = all_lse.index(stage).load(columns)
+        if not TILING.marked:
+            delta = all_delta.index(stage).load(columns)
+        p = _probabilities(products, lse, mask, log2_scale, scoring, TILING)
+        if TILING.marked:  # not earlier, since the mask's words take its registers
+            delta = all_delta.index(stage).load(columns)
+        p, grad_scores = _softmax_gradient(p, products, grad_p, delta, mask, scoring, TILING)
+
+        # Adding to the sums stalls the warps, so each order leaves products running under it.
+        row = first.to(tl.int64)
+        if TILING.groups > 1:
+            p_exchange.index(zero).store(p.to(v.dtype))
+            exchanged.store(grad_scores.to(v.dtype))
+            ring.publish()
+            grad_q = _start_grad_q(exchanged, keys[0], TILING)
+            grad_v = warpgroup_mma(p_exchange.index(zero), grad_out, grad_v, is_async=True)
+            running = warpgroup_mma(exchanged, q[0], grad_k[0], is_async=True)
+            grad_q = warpgroup_mma_wait(2, [grad_q])
+            add_to_sums(queries.sums_ptr + row * TILING.width, grad_q, TILING)
+            running, grad_v = warpgroup_mma_wait(0, [running, grad_v])
+            grad_k = (running,)
+        elif TILING.tail_dim:  # the tail goes first, so that p is freed before the rest needs room
+            p = _as_operand(p.to(v.dtype), grad_v)
+            grad_v = warpgroup_mma(p, grad_out, grad_v, is_async=True)
+            exchanged.store(grad_scores.to(v.dtype))
+            ring.publish()
+            grad_q_tail = _start_grad_q(exchanged, keys[1], TILING)
+            grad_v, p = warpgroup_mma_wait(1, [grad_v, p])
+            grad_q = _start_grad_q(exchanged, keys[0], TILING)
+            grad_q_tail = warpgroup_mma_wait(1, [grad_q_tail])
+            add_to_sums(queries.tail_sums_ptr + row * TILING.tail_width, grad_q_tail, TILING)
+            running = warpgroup_mma(exchanged, q[0], grad_k[0], is_async=True)
+            running_tail = warpgroup_mma(exchanged, q[1], grad_k[1], is_async=True)
+            grad_q = warpgroup_mma_wait(2, [grad_q])
+            add_to_sums(queries.sums_ptr + row * TILING.width, grad_q, TILING)
+            grad_k = warpgroup_mma_wait(0, [running, running_tail])
+        else:
+            p = _as_operand(p.to(v.dtype), grad_v)
+            grad_v = warpgroup_mma(p, grad_out, grad_v, is_async=True)
+            grad_scores = _as_operand(grad_scores.to(v.dtype), grad_k[0])
+            exchanged.store(grad_scores)
+            ring.publish()
+            grad_q = _start_grad_q(exchanged, keys[0], TILING)
+            running = warpgroup_mma(grad_scores, q[0], grad_k[0], is_async=True)
+            grad_q, grad_v, p = warpgroup_mma_wait(1, [grad_q, grad_v, p])
+            add_to_sums(queries.sums_ptr + row * TILING.width, grad_q, TILING)
+            running, grad_scores = warpgroup_mma_wait(0, [running, grad_scores])
+            grad_k = (running,)
         ring.barrier()
-        _fill(stages, stage, queries, ahead, step + TILING.stages < walk.steps)
+        _fill(stages, stage, queries, ahead, step + TILING.stages < walk.steps, TILING)
     ring.close_barriers(filled, TILING)
     return grad_k, grad_v

@@ -24,6 +24,42 @@ class Tiling:
     width: int = 0  # and the channels of a tile
     block_size: int = 0  # the tokens in each block of a listed walk
     alignment: int = 1  # a walk's tiles start at multiples of this
+    tail_dim: int = 0  # q's and k's channels after the first `dim`, in a second tile
+    value_dim: int = 0  # v's head size, if it is not `dim`
+    marked: bool = False  # whether the walk comes from `marked`
+
+    def _for(self, dim: int) -> "Tiling":
+        return replace(self, dim=dim, width=padded_dim(dim), tail_dim=0, value_dim=0)
+
+    @property
+    def tail(self) -> "Tiling":
+        """For the second tile of q and k."""
+        return self._for(self.tail_dim)
+
+    @property
+    def values(self) -> "Tiling":
+        """For v, the output and their gradients."""
+        return self._for(self.value_dim or self.dim)
+
+    @property
+    def tail_width(self) -> int:
+        return self.tail.width if self.tail_dim else 0
+
+    @property
+    def stage_bytes(self) -> int:
+        """The size of the tiles that one step reads."""
+        return 2 * self.step * (self.width + self.tail_width + self.values.width)
+
+    @property
+    def groups(self) -> int:
+        """In Gluon, the warp groups that share the same rows, and so divide their columns."""
+        return 16 * self.warps // self.rows
+
+    def for_heads(self, dim: int, value_dim: int) -> "Tiling":
+        """Fill in the head sizes. Tiles are powers of two, so 192 channels are 128 and a tail."""
+        whole_rows = not self.gluon or self.groups == 1  # groups that share rows take no tail
+        first = 128 if 128 < dim <= 192 and whole_rows else dim
+        return replace(self._for(first), tail_dim=dim - first, value_dim=value_dim)
 
 
 # (tile width, largest tile): (forward, backward). Forward, several programs share a multiprocessor,

@@ -11,11 +11,20 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ..references.score import Scoring
-from ..triton_tools.softmax import LN_2, NO_SCORE, exponentiate, normalise, softmax_step
+from ..triton_tools.addressing import load_tile
+from ..triton_tools.softmax import (
+    LN_2,
+    NO_SCORE,
+    exponentiate,
+    needed_guard,
+    normalise,
+    softmax_step,
+)
 from . import ring
-from .registers import product_layout, zeros
+from .mask import apply_mask, fetch_mask, needs_mask
+from .registers import finite, nan_where_spoilt, product_layout, zeros
 from .score import score
-from .walk import Walk, is_ragged, masked, position, visible
+from .walk import Walk, position
 
 
 @triton.jit
@@ -30,7 +39,13 @@ def attend(
     TILING: tl.constexpr,
     softcap: tl.tensor = None,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Return the fp32 output and lse, for q from `fetch`. v must be finite, even where masked."""
+    """Return the fp32 output and lse, for q from `fetch`.
+
+    If the tiling has a tail, q and `k_desc` are pairs. v must be finite even where it is masked,
+    unless the walk is `Marked` and says that it is spoilt.
+    """
+    if TILING.tail_dim == 0:
+        q, k_desc = (q,), (k_desc,)
     source = k_desc, v_desc, batch, kv_head
     scoring = Scoring(log2_scale * LN_2, softcap)
     if TILING.gluon:
@@ -40,87 +55,146 @@ def attend(
 
 
 @triton.jit
+def _mended(k: tl.tensor, v: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Move NaN from values, which a masked pair multiplies by zero, to keys, which it drops."""
+    return (k + nan_where_spoilt(v)[:, None]).to(k.dtype), finite(v)
+
+
+@triton.jit
 def _in_triton(
-    q: tl.tensor,
+    q: tl.tuple,
     source: tl.tuple,
     walk: Walk,
     log2_scale: tl.tensor,
     scoring: Scoring,
     TILING: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    k_desc, v_desc, batch, kv_head = source
+    k_descs, v_desc, batch, kv_head = source
     row_max = tl.full([TILING.rows], NO_SCORE, tl.float32)
     row_sum = tl.full([TILING.rows], 0, tl.float32)
-    total = zeros(TILING)  # [queries, width]
+    VALUES: tl.constexpr = TILING.values
+    total = zeros(VALUES)  # [queries, value width]
     for step in range(walk.steps):
         first = position(walk, step, TILING)
-        k = k_desc.load([batch, kv_head, first, 0]).reshape(TILING.step, TILING.width)
-        v = v_desc.load([batch, kv_head, first, 0]).reshape(TILING.step, TILING.width)
-        scores = score(tl.dot(q, k.T), scoring)  # [queries, keys]
-        if is_ragged(walk, first, TILING):
-            scores = tl.where(visible(walk, first, TILING), scores, -float("inf"))
+        mask = fetch_mask(walk, step, first, TILING)
+        k = load_tile(k_descs[0], batch, kv_head, first, 0)  # [keys, width]
+        v = load_tile(v_desc, batch, kv_head, first, 0)
+        if TILING.marked:
+            k, v = _mended(k, v)
+        products = tl.dot(q[0], k.T)  # [queries, keys]
+        if TILING.tail_dim:
+            k_tail = load_tile(k_descs[1], batch, kv_head, first, TILING.width)
+            products = tl.dot(q[1], k_tail.T, products)
+        scores = score(products, scoring)
+        if needs_mask(mask, TILING):
+            scores = apply_mask(scores, -float("inf"), mask, TILING)
         p, decay, row_max, row_sum = softmax_step(scores, log2_scale, row_max, row_sum)
-        total = tl.dot(p.to(q.dtype), v, total * decay[:, None])
+        total = tl.dot(p.to(v.dtype), v, total * decay[:, None])
     return normalise(total, log2_scale, row_max, row_sum)
 
 
 @gluon.jit
 def _fill(
-    stages: tl.tuple, stage: tl.tensor, source: tl.tuple, first: tl.tensor, wanted: tl.tensor
+    stages: tl.tuple,
+    stage: tl.tensor,
+    source: tl.tuple,
+    first: tl.tensor,
+    wanted: tl.tensor,
+    TILING: tl.constexpr,
 ) -> None:
     keys, values, filled = stages
-    k_desc, v_desc, batch, kv_head = source
-    arrived = filled.index(stage)
-    mbarrier.expect(arrived, 2 * k_desc.block_type.nbytes, wanted)
-    ring.start_copy(k_desc, [batch, kv_head, first, 0], arrived, keys.index(stage), wanted)
-    ring.start_copy(v_desc, [batch, kv_head, first, 0], arrived, values.index(stage), wanted)
+    k_descs, v_desc, batch, kv_head = source
+    arrived, at = filled.index(stage), (batch, kv_head, first)
+    mbarrier.expect(arrived, TILING.stage_bytes, wanted)
+    ring.start_tile(k_descs, at, arrived, keys, stage, wanted)
+    ring.start_tile((v_desc,), at, arrived, (values,), stage, wanted)
+
+
+@gluon.jit
+def _start(rings: tl.tuple, source: tl.tuple, walk: Walk, TILING: tl.constexpr) -> tl.tuple:
+    """Open the stages, and start filling them with the walk's first tiles."""
+    stages = rings[0], rings[1], ring.open_barriers(TILING)
+    for early in gl.static_range(tl.constexpr(TILING.stages)):
+        _fill(stages, early, source, position(walk, early, TILING), early < walk.steps, TILING)
+    return stages
 
 
 @gluon.jit
 def _in_gluon(
-    q: tl.tensor,
+    q: tl.tuple,
     source: tl.tuple,
     walk: Walk,
     log2_scale: tl.tensor,
     scoring: Scoring,
     TILING: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
+    """The guard against huge scores costs up to a tenth, so only a second pass has it."""
+    rings = [ring.allocate(desc, TILING) for desc in source[0]], ring.allocate(source[1], TILING)
+    stages = _start(rings, source, walk, TILING)
+    queries = [ring.share(part) for part in q]
+    total, row_max, row_sum = _pass(queries, stages, source, walk, log2_scale, scoring, TILING)
+    if needed_guard(total, log2_scale, row_max):
+        stages = _start(rings, source, walk, TILING)
+        total, row_max, row_sum = _pass(
+            queries, stages, source, walk, log2_scale, scoring, TILING, GUARD=True
+        )
+    return normalise(total, log2_scale, row_max, row_sum)
+
+
+@gluon.jit
+def _lane_sums(p: tl.tensor) -> tl.tensor:
+    """Sum each row within the four lanes that hold it, with no exchange: `[rows,4]`."""
+    return tl.sum(tl.sum(p.reshape(p.shape[0], p.shape[1] // 8, 4, 2), 1), 2)
+
+
+@gluon.jit
+def _pass(
+    queries: tl.tuple,
+    stages: tl.tuple,
+    source: tl.tuple,
+    walk: Walk,
+    log2_scale: tl.tensor,
+    scoring: Scoring,
+    TILING: tl.constexpr,
+    GUARD: tl.constexpr = False,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     pairs: tl.constexpr = product_layout(TILING.step, TILING.warps)
-    score_rows: tl.constexpr = gl.SliceLayout(1, pairs)
-    outputs: tl.constexpr = product_layout(TILING.width, TILING.warps)
+    outputs: tl.constexpr = product_layout(TILING.values.width, TILING.warps)
     own_rows: tl.constexpr = gl.SliceLayout(1, outputs)
     operand: tl.constexpr = gl.DotOperandLayout(0, outputs, k_width=2)
-
-    keys, values = ring.allocate(source[0], TILING), ring.allocate(source[1], TILING)
-    filled = ring.open_barriers(TILING)
-    for early in gl.static_range(tl.constexpr(TILING.stages)):
-        first = position(walk, early, TILING)
-        _fill((keys, values, filled), early, source, first, early < walk.steps)
-    queries = ring.share(q)
+    keys, values, filled = stages
     ring.publish()
 
-    row_max = gl.full([TILING.rows], NO_SCORE, tl.float32, score_rows)
-    row_sum = gl.full([TILING.rows], 0, tl.float32, score_rows)
-    total = zeros(TILING)  # [queries, width]
+    row_max = gl.full([TILING.rows], NO_SCORE, tl.float32, gl.SliceLayout(1, pairs))
+    sums = _lane_sums(gl.full([TILING.rows, TILING.step], 0, tl.float32, pairs))
+    sum_rows: tl.constexpr = gl.SliceLayout(1, sums.type.layout)
+    VALUES: tl.constexpr = TILING.values
+    total = zeros(VALUES)  # [queries, value width]
     for step in range(walk.steps):
         first = position(walk, step, TILING)
         ahead = position(walk, step + TILING.stages, TILING)
-        stage = step % TILING.stages
+        stage, mask = step % TILING.stages, fetch_mask(walk, step, first, TILING)
         mbarrier.wait(filled.index(stage), step // TILING.stages & 1)
-        k = ring.tile_in(keys, stage).permute([1, 0])  # [width, keys]
-        products = gl.full([TILING.rows, TILING.step], 0, tl.float32, pairs)  # [queries, keys]
-        products = warpgroup_mma(queries, k, products, use_acc=False, is_async=True)
+        k = [ring.tile_in(tiles, stage) for tiles in keys]  # [keys, width], and any tail
+        v = ring.tile_in(values, stage)
+        if TILING.marked:  # noqa: SIM102 (the outer condition is decided when compiling)
+            if walk.spoilt:
+                mended_k, mended_v = _mended(ring.read(k[0]), ring.read(v))
+                k[0].store(mended_k)
+                v.store(mended_v)
+                ring.publish()
+        products = ring.start_product(queries, k, pairs)  # [queries, keys]
         scores = score(warpgroup_mma_wait(0, [products]), scoring)
-        if is_ragged(walk, first, TILING):
-            scores = masked(scores, -float("inf"), walk, first)
-        p, decay, row_max = exponentiate(scores, log2_scale, row_max)
+        if needs_mask(mask, TILING):
+            scores = apply_mask(scores, -float("inf"), mask, TILING)
+        p, decay, row_max = exponentiate(scores, log2_scale, row_max, GUARD)
         total *= gl.convert_layout(decay, own_rows)[:, None]
-        rounded = gl.convert_layout(p.to(q.dtype), operand)
-        total = warpgroup_mma(rounded, ring.tile_in(values, stage), total, is_async=True)
-        row_sum = row_sum * decay + tl.sum(p, 1)  # before the product, this would spill
+        rounded = gl.convert_layout(p.to(v.dtype), operand)
+        total = warpgroup_mma(rounded, v, total, is_async=True)
+        # Before the product, this would spill.
+        sums = sums * gl.convert_layout(decay, sum_rows)[:, None] + _lane_sums(p)
         total, rounded = warpgroup_mma_wait(0, [total, rounded])
         ring.barrier()
-        _fill((keys, values, filled), stage, source, ahead, step + TILING.stages < walk.steps)
+        _fill(stages, stage, source, ahead, step + TILING.stages < walk.steps, TILING)
     ring.close_barriers(filled, TILING)
-    row_max, row_sum = gl.convert_layout(row_max, own_rows), gl.convert_layout(row_sum, own_rows)
-    return normalise(total, log2_scale, row_max, row_sum)
+    return total, gl.convert_layout(row_max, own_rows), gl.convert_layout(tl.sum(sums, 1), own_rows)

@@ -43,10 +43,16 @@ class Kernel:
 
 def describe(x: Tensor, tiling: Tiling) -> Any:
     """Describe an addressable `[B,T,H,D]` for the loop to stream."""
-    geometry = tile_geometry(x, tiling.step)
+    shape, strides, _ = tile_geometry(x, tiling.step)
+    geometry = shape, strides, [1, 1, tiling.step, tiling.width]
     if tiling.gluon:
         return GluonDescriptor(x, *geometry, _TILE_LAYOUT)
     return TensorDescriptor(x, *geometry)
+
+
+def describe_tail(x: Tensor, tiling: Tiling) -> Any:
+    """`describe` the tail of q or k, or give None if the tiling has none."""
+    return describe(x, tiling.tail) if tiling.tail_dim else None
 
 
 def describe_statistics(statistics: Tensor, tiling: Tiling) -> Any:

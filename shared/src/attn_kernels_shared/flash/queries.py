@@ -1,7 +1,8 @@
 """The queries' side of the backward, and the statistics `[B,H,2,padded_tokens]` that it reads.
 
 A head's statistics are each query's lse in base 2, then its delta: grad_out·out, less the gradient
-of lse. They need only be set for the queries that some key's walk counts.
+of lse. They need only be set for the queries that some key's walk counts. Under a `Marked` walk,
+delta must be finite in every tile, and a NaN belongs in lse instead.
 """
 
 from typing import NamedTuple
@@ -13,9 +14,12 @@ from ..triton_tools.softmax import LN_2
 
 
 class Queries(NamedTuple):
-    """One head's queries and what goes with them. q and grad_out must be finite where masked."""
+    """One head's queries and what goes with them.
 
-    q_desc: tl.tensor_descriptor
+    q and grad_out must be finite where masked, unless the walk is `Marked` and says otherwise.
+    """
+
+    q_descs: tl.tuple  # one, and another for any tail
     grad_out_desc: tl.tensor_descriptor
     statistics_desc: tl.tensor_descriptor
     batch: tl.tensor
@@ -24,6 +28,7 @@ class Queries(NamedTuple):
     lse_at: tl.tensor  # where the head's lse starts in the statistics
     delta_at: tl.tensor
     sums_ptr: tl.tensor  # the head's grad_q
+    tail_sums_ptr: tl.tensor  # a tail's sums follow all the rows of the first part
 
 
 @triton.jit
@@ -40,11 +45,13 @@ def locate_queries(
 
     grad_out and the statistics may hold several batches for each of q's, one for each softmax.
     """
-    q_desc, grad_out_desc, statistics_desc = descs
-    lse_at = (grad_out_batch * q_desc.shape[1] + head) * 2 * padded
-    sums_ptr += head.to(tl.int64) * padded * TILING.width
+    q_descs, grad_out_desc, statistics_desc = descs
+    if TILING.tail_dim == 0:
+        q_descs = (q_descs,)
+    lse_at = (grad_out_batch * q_descs[0].shape[1] + head) * 2 * padded
+    sums_ptr += head.to(tl.int64) * padded * (TILING.width + TILING.tail_width)
     return Queries(
-        q_desc,
+        q_descs,
         grad_out_desc,
         statistics_desc,
         batch,
@@ -53,6 +60,7 @@ def locate_queries(
         lse_at,
         lse_at + padded,
         sums_ptr,
+        sums_ptr + padded.to(tl.int64) * TILING.width,
     )
 
 

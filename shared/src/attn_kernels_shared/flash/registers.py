@@ -20,15 +20,17 @@ def product_layout(columns: int, warps: int, groups: int = 1) -> Any:
 
 
 @gluon.constexpr_function
-def _memory_layout(width: int, warps: int) -> Any:
+def _memory_layout(width: int, warps: int, groups: int) -> Any:
     """The accumulator's rows, but eight neighbouring channels to a lane: 16-byte accesses."""
-    far_channels = [[0, 1 << bit] for bit in range(5, width.bit_length() - 1)]
+    down, own = warps // groups, width // groups
+    far_channels = [[0, 1 << bit] for bit in range(5, own.bit_length() - 1)]
+    far_rows = [[16 << bit, 0] for bit in range(down.bit_length() - 1)]
     return gl.DistributedLinearLayout(
         reg_bases=[[0, 1], [0, 2], [0, 4], *far_channels, [8, 0]],
         lane_bases=[[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]],
-        warp_bases=[[16 << bit, 0] for bit in range(warps.bit_length() - 1)],
+        warp_bases=far_rows + [[0, own << bit] for bit in range(groups.bit_length() - 1)],
         block_bases=[],
-        shape=[16 * warps, width],
+        shape=[16 * down, width],
     )
 
 
@@ -36,7 +38,7 @@ def _memory_layout(width: int, warps: int) -> Any:
 def _addresses(
     pointers: tl.tensor, valid: tl.tensor, TILING: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    layout: tl.constexpr = _memory_layout(TILING.width, TILING.warps)
+    layout: tl.constexpr = _memory_layout(TILING.width, TILING.warps, TILING.groups)
     pointers = gl.multiple_of(gl.convert_layout(pointers, gl.SliceLayout(1, layout)), 16)
     valid = gl.convert_layout(valid, gl.SliceLayout(1, layout))
     channels = gl.arange(0, TILING.width, gl.SliceLayout(0, layout))[None, :]
@@ -51,7 +53,7 @@ def rows(TILING: tl.constexpr) -> tl.tensor:
     after a loop is recomputed there, and takes no registers during the loop.
     """
     if TILING.gluon:
-        layout: tl.constexpr = product_layout(TILING.width, TILING.warps)
+        layout: tl.constexpr = product_layout(TILING.width, TILING.warps, TILING.groups)
         numbers = gl.arange(0, TILING.rows, gl.SliceLayout(1, layout))
         return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [numbers], tl.int32, False, 1)
     else:
@@ -62,7 +64,7 @@ def rows(TILING: tl.constexpr) -> tl.tensor:
 def zeros(TILING: tl.constexpr) -> tl.tensor:
     """An fp32 accumulator."""
     if TILING.gluon:
-        layout: tl.constexpr = product_layout(TILING.width, TILING.warps)
+        layout: tl.constexpr = product_layout(TILING.width, TILING.warps, TILING.groups)
         return gl.full([TILING.rows, TILING.width], 0, tl.float32, layout)
     else:
         return tl.full([TILING.rows, TILING.width], 0, tl.float32)
@@ -79,10 +81,20 @@ def fetch(pointers: tl.tensor, valid: tl.tensor, TILING: tl.constexpr) -> tl.ten
 
 
 @triton.jit
+def fetch_parts(pointers: tl.tensor, valid: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """`fetch` q or k: as a pair, if the tiling has a tail."""
+    tile = fetch(pointers, valid, TILING)
+    if TILING.tail_dim:
+        TAIL: tl.constexpr = TILING.tail
+        tile = tile, fetch(pointers + TILING.dim, valid, TAIL)
+    return tile
+
+
+@triton.jit
 def arrive(tile: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
     """Finish a `fetch`, for a tile that is to combine with the others elementwise."""
     if TILING.gluon:
-        tile = gl.convert_layout(tile, product_layout(TILING.width, TILING.warps))
+        tile = gl.convert_layout(tile, product_layout(TILING.width, TILING.warps, TILING.groups))
     return tile
 
 
@@ -90,6 +102,12 @@ def arrive(tile: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
 def finite(x: tl.tensor) -> tl.tensor:
     """Put zeros in the place of what is not finite."""
     return tl.where(tl.abs(x.to(tl.float32)) < float("inf"), x, 0.0).to(x.dtype)
+
+
+@triton.jit
+def nan_where_spoilt(x: tl.tensor) -> tl.tensor:
+    """NaN for each row that is not finite, and else 0."""
+    return tl.sum(x.to(tl.float32) * 0, 1)
 
 
 @triton.jit

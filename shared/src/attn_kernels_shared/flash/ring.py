@@ -3,7 +3,12 @@
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+)
 
 # Both were renamed after Triton 3.6.
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier
@@ -15,7 +20,7 @@ OPERAND = tl.constexpr(gl.NVMMASharedLayout(128, 16))  # a tile that the tensor 
 @gluon.jit
 def allocate(desc: tl.tensor_descriptor, TILING: tl.constexpr) -> gl.shared_memory_descriptor:
     """Room for one tile of a `[B,T,H,D]` in each stage."""
-    shape: tl.constexpr = [TILING.stages, 1, 1, TILING.step, TILING.width]
+    shape: tl.constexpr = [TILING.stages, 1, 1, TILING.step, desc.block_shape[3]]
     return gl.allocate_shared_memory(desc.dtype, shape, desc.layout)
 
 
@@ -26,9 +31,56 @@ def tile_in(tiles: gl.shared_memory_descriptor, stage: tl.tensor) -> gl.shared_m
 
 
 @gluon.jit
+def read(tile: gl.shared_memory_descriptor) -> tl.tensor:
+    """Bring a tile into the registers, to change it and store it back."""
+    return tile.load(gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0]))
+
+
+@gluon.jit
+def start_tile(
+    descs: tl.tuple,
+    at: tl.tuple,
+    arrived: gl.shared_memory_descriptor,
+    rings: tl.tuple,
+    stage: tl.tensor,
+    wanted: tl.tensor,
+) -> None:
+    """Start copying the tile `at` a batch, head and token, and its tail if it has one."""
+    for part in gl.static_range(len(descs)):
+        place = [at[0], at[1], at[2], part * descs[0].block_shape[3]]
+        start_copy(descs[part], place, arrived, rings[part].index(stage), wanted)
+
+
+@gluon.jit
+def start_product(rows: tl.tuple, columns: tl.tuple, layout: tl.constexpr) -> tl.tensor:
+    """Start rows·columnsᵀ, for tiles in shared memory and their tails if they have them."""
+    total = gl.full([rows[0].shape[0], columns[0].shape[0]], 0, tl.float32, layout)
+    total = warpgroup_mma(rows[0], columns[0].permute([1, 0]), total, use_acc=False, is_async=True)
+    if len(rows) > 1:
+        total = warpgroup_mma(rows[1], columns[1].permute([1, 0]), total, is_async=True)
+    return total
+
+
+@gluon.jit
 def share(tile: tl.tensor) -> gl.shared_memory_descriptor:
     """Put a tile where the tensor cores can read it, once `publish` has been called."""
     return gl.allocate_shared_memory(tile.dtype, tile.shape, OPERAND, tile)
+
+
+@gluon.jit
+def room(
+    rows: tl.constexpr, width: tl.constexpr, dtype: tl.constexpr
+) -> gl.shared_memory_descriptor:
+    """Room for one tile, behind an index that a loop can hide from the compiler."""
+    return gl.allocate_shared_memory(dtype, [1, rows, width], OPERAND)
+
+
+@gluon.jit
+def own(tile: tl.tensor) -> gl.shared_memory_descriptor:
+    """`share`, in a `room`."""
+    place = room(tile.shape[0], tile.shape[1], tile.dtype)
+    place.index(0).store(tile)
+    return place
 
 
 @gluon.jit

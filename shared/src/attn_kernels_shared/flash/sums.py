@@ -8,6 +8,7 @@ from typing import Any
 
 import triton
 import triton.language as tl
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -65,3 +66,9 @@ def read_row(ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     channel = tl.arange(0, WIDTH)
     ptr += row // 16 * 16 * WIDTH + row % 8 * 16 + row % 16 // 8 * 2
     return tl.load(ptr + channel // 8 * 128 + channel % 8 // 2 * 4 + channel % 2)
+
+
+def in_order(sums: Tensor) -> Tensor:
+    """`read_sums` on the host, for one head's `[rows,width]`."""
+    patches = sums.view(len(sums) // 16, -1, 8, 4, 2, 2)
+    return patches.permute(0, 4, 2, 1, 3, 5).reshape(sums.shape)

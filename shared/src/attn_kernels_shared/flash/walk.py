@@ -49,7 +49,9 @@ def listed(
 @triton.jit
 def position(walk: Walk, step: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
     """The first token of a step's tile. A step past the last gives any value."""
-    if walk.origin.dtype.is_ptr():
+    if TILING.marked:
+        return (tl.load(walk.entries_ptr + step, step < walk.steps, 0) >> 1) * TILING.step
+    elif walk.origin.dtype.is_ptr():
         parts: tl.constexpr = TILING.block_size // TILING.step
         block = tl.load(walk.origin + step // parts, step < walk.steps, 0)
         return block * TILING.block_size + step % parts * TILING.step
@@ -90,3 +92,14 @@ def masked(x: tl.tensor, fill: tl.constexpr, walk: Walk, first: tl.tensor) -> tl
         is_pure=False,
         pack=1,
     )
+
+
+@triton.jit
+def take_turns(
+    tiles: tl.tensor, heads: tl.tensor, at_once: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """This program's head and tile, where `at_once` heads advance together, tile by tile."""
+    program = tl.program_id(0)
+    leader = program // (tiles * at_once) * at_once
+    peers, turn = tl.minimum(at_once, heads - leader), program - leader * tiles
+    return leader + turn % peers, turn // peers

@@ -66,6 +66,10 @@ class Signature:
     def grad_kv(self) -> Any:
         return T.Tensor((self.keys, self._dim), "float32")
 
+    @property
+    def clock(self) -> Any:
+        return T.Tensor((T.dynamic("clocks"),), "int32")
+
 
 def swizzle(*buffers: Buffer) -> None:
     """Lay shared tiles out as tensor cores read them fastest."""

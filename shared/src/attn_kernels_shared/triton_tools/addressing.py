@@ -40,6 +40,20 @@ def describe(x: Tensor, rows: int) -> TensorDescriptor:
     return TensorDescriptor(x, *tile_geometry(x, rows))
 
 
+@triton.jit
+def load_tile(
+    desc: tl.tensor_descriptor,
+    batch: tl.tensor,
+    head: tl.tensor,
+    token: tl.tensor,
+    channel: tl.tensor,
+) -> tl.tensor:
+    """Load `[rows,width]` through a descriptor, from a token and a channel on."""
+    return desc.load([batch, head, token, channel]).reshape(
+        desc.block_shape[2], desc.block_shape[3]
+    )
+
+
 class View(NamedTuple):
     """A kernel argument. Strides in bytes are all multiples of 16, so none is compiled in."""
 

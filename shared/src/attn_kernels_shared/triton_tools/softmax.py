@@ -14,31 +14,43 @@ LN_2 = tl.constexpr(math.log(2))
 
 # Stands for the maximum of no scores. It stays finite when scaled, so that it cancels itself.
 NO_SCORE = tl.constexpr(-1e30)
+_HUGE = tl.constexpr(2.0**24)
 
 
 @triton.jit
-def exponent(products: tl.tensor, row_max: tl.tensor, log2_scale: tl.tensor) -> tl.tensor:
+def exponent(
+    products: tl.tensor, row_max: tl.tensor, log2_scale: tl.tensor, GUARD: tl.constexpr = True
+) -> tl.tensor:
     """(products - row_max)·log2_scale, in one instruction for each product.
 
     That instruction subtracts the rounded row_max·log2_scale. Its rounding error is common to the
     row, so the softmax cancels it, until it is large enough to overflow. From 2^24 on, fp32 no
-    longer resolves a score's units. A large power of two is then the scale: nothing rounds, and the
-    keys that tie for the maximum share the weight.
+    longer resolves a score's units. The guard then makes a large power of two the scale: nothing
+    rounds, and the keys that tie for the maximum share the weight.
     """
-    factor = tl.where(tl.abs(row_max * log2_scale) > 2.0**24, 2.0**16, log2_scale)
+    factor = log2_scale
+    if GUARD:
+        factor = tl.where(tl.abs(row_max * log2_scale) > _HUGE, 2.0**16, log2_scale)
     return tl.fma(products, factor, -(row_max * factor))
 
 
 @triton.jit
+def needed_guard(total: tl.tensor, log2_scale: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+    """Whether a softmax without the guard ended on a huge maximum, or overflowed on its way."""
+    huge = (tl.abs(row_max * log2_scale) > _HUGE) & (row_max != NO_SCORE)
+    return tl.max((huge | (tl.sum(total, 1) * 0 != 0)).to(tl.int32)) > 0
+
+
+@triton.jit
 def exponentiate(
-    products: tl.tensor, log2_scale: tl.tensor, row_max: tl.tensor
+    products: tl.tensor, log2_scale: tl.tensor, row_max: tl.tensor, GUARD: tl.constexpr = True
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Turn a tile of q·k into unnormalised probabilities.
 
     Also returns the factor by which everything accumulated so far decays, and the new `row_max`.
     """
     new_max = tl.maximum(row_max, tl.max(products, 1))  # [rows]
-    p = tl.exp2(exponent(products, new_max[:, None], log2_scale))  # [rows, keys]
+    p = tl.exp2(exponent(products, new_max[:, None], log2_scale, GUARD))  # [rows, keys]
     return p, tl.exp2((row_max - new_max) * log2_scale), new_max
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from .._shared.checks import alert_not_deterministic
 from .._shared.gathering import compiling as tools
-from .._shared.gathering import fragments
+from .._shared.gathering import fragments, sweep
 from .._shared.gathering.compiling import dtype_name, packed, rows_packed
 from .._shared.gathering.loads import (
     CHUNK,
@@ -36,7 +36,9 @@ from .._shared.gathering.loads import (
     swizzle,
 )
 from .._shared.gathering.plan import make_plan
-from . import config
+from . import config, dense
+
+_RESIDENT = 3  # programs on one of Hopper's multiprocessors
 
 
 def backward_kernel(dtype: str, dim: int, heads: int, wgmma: bool) -> Any:
@@ -56,11 +58,13 @@ def backward_kernel(dtype: str, dim: int, heads: int, wgmma: bool) -> Any:
         grad_q: sig.q,
         grad_weights: sig.per_head,
         grad_k: T.Tensor((sig.keys, channels), "float32"),
+        clock: sig.clock,
+        wave: T.int32,
         scale: T.float32,
     ) -> None:
         items = sig.tokens * T.ceildiv(sig.heads, heads)
         with T.Kernel(items, threads=GROUP, prelude=PRELUDE) as program:
-            T.annotate_min_blocks_per_sm(3 if wgmma else 1)
+            T.annotate_min_blocks_per_sm(_RESIDENT if wgmma else 1)
             queries = T.alloc_shared((heads, channels), dtype)
             keys = T.alloc_shared((1, TILE, channels), dtype)
             active = T.alloc_shared((heads, TILE), dtype)
@@ -86,6 +90,7 @@ def backward_kernel(dtype: str, dim: int, heads: int, wgmma: bool) -> Any:
                 head_weights[h] = weights[T.int64(token), T.min(first_head + h, sig.heads - 1)]
             T.clear(total)
 
+            sweep.wait_for_wave(clock, program, wave, visible, dim)
             for tile in T.serial(first_tile, end_tile):
                 resolve_rows(rows, rows, start, visible)
                 T.sync_threads()
@@ -132,6 +137,7 @@ def backward_kernel(dtype: str, dim: int, heads: int, wgmma: bool) -> Any:
                                     grad_k[T.int64(tile_rows[0, s]), first + c], piece[s, c]
                                 )
 
+            sweep.finish(clock)
             # A query with no keys may be padding, whose NaN must not reach its gradients.
             finish_copies()
             for c, h in T.Parallel(channels, heads):
@@ -163,6 +169,13 @@ def backward(
     """Launch the backward. See `reference.backward`."""
     alert_not_deterministic("the indexer's backward on CUDA")
     (_, heads, dim), gpu, indices = q.shape, tools.gpu_of(q), rows_packed(indices)
+    if config.is_short(q, len(k), indices.shape[1], gpu.wgmma):
+        return dense.backward_of_slots(
+            grad_scores, row_factor, q, weights, k, indices, key_ranges, scale
+        )
+    if in_step := sweep.sweeps(k, indices, margin=2):  # on less, the sort costs more than it saves
+        indices, slots = sweep.sort_rows(indices, key_ranges, True)
+        grad_scores = grad_scores.gather(1, slots)
     if q.dtype == torch.float16:  # a row's gradients are often too small for it, so scale them up
         peak = torch.linalg.vector_norm(grad_scores, torch.inf, dim=1).clamp_min(1e-30)
         grad_scores, row_factor = grad_scores / peak[:, None], row_factor * peak
@@ -174,7 +187,14 @@ def backward(
         indices,
         make_plan(indices, key_ranges, len(k), gpu),
         *map(packed, (grad_scores, row_factor)),
-        *(grad_q, grad_weights, sums, scale),
+        *(
+            grad_q,
+            grad_weights,
+            sums,
+            sweep.new_clock(q, in_step),
+            _RESIDENT * gpu.multiprocessors,
+            scale,
+        ),
     )
     if gpu.wgmma:
         sums = fragments.unshuffle(sums).reshape(sums.shape)

@@ -2,7 +2,11 @@
 
 from typing import NamedTuple
 
-from .._shared.runtime.sizes import power_of_two
+from torch import Tensor
+
+from .._shared.flash import Tiling
+from .._shared.runtime.card import architecture
+from .._shared.runtime.sizes import padded_dim, power_of_two
 
 SCRATCH_BYTES = 896 * 2**20  # for one slab of scores
 
@@ -37,3 +41,21 @@ def backward_heads(heads: int, dim: int, wgmma: bool) -> int:
     if dim > 192 and not wgmma:
         return 16  # TileLang cannot reduce the accumulator that 32 would give there
     return min(power_of_two(heads, 16), 64 if dim <= 128 else 32)
+
+
+def dense_tiling(dim: int) -> Tiling:
+    """For `dense_backward`. Its rows are the heads of a few queries, and its steps are keys."""
+    width = padded_dim(dim)
+    if architecture() == 90 and width <= 128:
+        return Tiling(128, 64, 8, 3, None, True, dim, width)
+    return Tiling(16, 32, 4, 2, None, False, dim, width)
+
+
+def is_short(q: Tensor, keys: int, topk: int, wgmma: bool) -> bool:
+    """Whether a backward over all keys beats gathering the chosen ones, and scattering to them.
+
+    A slot takes as long as about 115 pairs of a head and a key, and causality skips half the pairs.
+    """
+    tokens, heads, dim = q.shape
+    fits = wgmma and dim <= 128 and 2 * tokens * keys <= SCRATCH_BYTES
+    return fits and power_of_two(heads, 16) * keys <= 230 * topk

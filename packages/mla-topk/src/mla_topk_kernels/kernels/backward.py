@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._shared.checks import alert_not_deterministic
 from .._shared.gathering import compiling as tools
-from .._shared.gathering import fragments
+from .._shared.gathering import fragments, sweep
 from .._shared.gathering.compiling import dtype_name, packed, rows_packed
 from .._shared.gathering.loads import (
     CHUNK,
@@ -59,6 +59,8 @@ def backward_kernel(
         grad_kv: sig.grad_kv,
         delta: sig.per_head,
         mass: T.Tensor((T.dynamic("mass_rows"), sig.topk), "float32"),
+        clock: sig.clock,
+        wave: T.int32,
         scale: T.float32,
     ) -> None:
         items = sig.tokens * T.ceildiv(sig.heads, heads)
@@ -93,6 +95,7 @@ def backward_kernel(
                 head_lse[h] = log2_lse(lse, token, first_head + h)
             T.clear(total)
 
+            sweep.wait_for_wave(clock, program, wave, visible, dim)
             for tile in T.serial(first_tile, end_tile):
                 resolve_rows(rows, rows, start, visible)
                 T.sync_threads()
@@ -130,6 +133,7 @@ def backward_kernel(
                         if T.And(tile_rows[0, s] >= 0, first + c < dim):
                             T.atomic_add(grad_kv[T.int64(tile_rows[0, s]), first + c], piece[s, c])
 
+            sweep.finish(clock)
             finish_copies()
             for c, h in T.Parallel(channels, heads):
                 queries[h, c] = total[c, h]
@@ -159,9 +163,15 @@ def backward(
     grad_q, delta = q.new_empty(q.shape), lse.new_empty(lse.shape)
     sums = kv.new_zeros(kv.shape, dtype=torch.float32)
     mass = sums.new_zeros(len(q) if with_mass else 1, indices.shape[1])
-    plan = make_plan(indices, key_ranges, len(kv), gpu)
+    if in_step := sweep.sweeps(kv, indices):
+        indices, slots = sweep.sort_rows(indices, key_ranges, with_mass)
+    plan, clock = (
+        make_plan(indices, key_ranges, len(kv), gpu),
+        sweep.new_clock(q, in_step),
+    )
     saved = map(packed, (out, lse, grad_out, grad_lse))
-    args = packed(q), packed(kv), indices, plan, *saved, grad_q, sums, delta, mass, scale
+    inputs = packed(q), packed(kv), indices, plan, *saved
+    args = *inputs, grad_q, sums, delta, mass, clock, gpu.multiprocessors, scale
     if config.fits_hopper_kernels(gpu, dim, dim_v):
         kernel = tools.build(
             backward_hopper_kernel, gpu, dtype_name(q), dim, with_mass, own_barriers=True
@@ -173,5 +183,7 @@ def backward(
         tools.build(backward_kernel, gpu, dtype_name(q), dim, dim_v, narrow, gpu.wgmma, with_mass)(
             *args
         )
+    if in_step and with_mass:
+        mass = torch.empty_like(mass).scatter_(1, slots, mass)
     grad_kv = sums.to(kv.dtype, memory_format=torch.contiguous_format).view(kv.shape)
     return grad_q, grad_kv, delta, mass if with_mass else mass.new_empty(0)

@@ -18,7 +18,7 @@ from typing import Any
 
 import tilelang.language as T
 
-from .._shared.gathering import fragments
+from .._shared.gathering import fragments, sweep
 from .._shared.gathering.loads import (
     CHUNK,
     GROUP,
@@ -105,6 +105,8 @@ def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool) -> Any:
         grad_kv: sig.grad_kv,
         delta: sig.per_head,
         mass: T.Tensor((T.dynamic("mass_rows"), sig.topk), "float32"),
+        clock: sig.clock,
+        wave: T.int32,
         scale: T.float32,
     ) -> None:
         items = sig.tokens * T.ceildiv(sig.heads, HEADS)
@@ -186,6 +188,7 @@ def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool) -> Any:
                 T.clear(right)
                 if dim > _VALUES:
                     T.clear(rest)
+                sweep.wait_for_wave(clock, program, wave, visible, dim)
                 for tile in T.serial(tiles):
                     resolve_rows(rows, rows, start, visible)
                     T.barrier_wait(keys_free, (tile + 1) & 1)
@@ -204,6 +207,7 @@ def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool) -> Any:
                     if dim > _VALUES:
                         T.warpgroup_fence_operand(rest, num_regs=32)
                     T.barrier_arrive(keys_free)
+                sweep.finish(clock)
                 fragments.store(grad_q, token, first_head, _HALF, right)
                 if dim > _VALUES:
                     fragments.store(grad_q, token, first_head, _VALUES, rest)

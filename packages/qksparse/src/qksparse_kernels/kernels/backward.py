@@ -14,7 +14,7 @@ from .._shared.triton_tools.addressing import View, addressable, row_pointers, v
 from .._shared.triton_tools.softmax import LOG2_E
 from . import config
 from .compact import compact_queries
-from .order import order_of, take_turns, token_at
+from .order import order_of, token_at
 from .ranges import range_walk, ranges
 from .scatter import scatter
 
@@ -44,7 +44,7 @@ def backward_kernel(
     GROUPED: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    own_head, turn = take_turns(tl.cdiv(tokens, TILING.rows), batches * heads, at_once)
+    own_head, turn = flash.take_turns(tl.cdiv(tokens, TILING.rows), batches * heads, at_once)
     batch, head, first = own_head // heads, own_head % heads, turn * TILING.rows
     kv_head, head_size = head // (heads // kv_heads), padded.to(tl.int64) * TILING.width
     own = order_of(order_ptr, counts_ptr, batch * (heads + kv_heads) + heads + kv_head, tokens)

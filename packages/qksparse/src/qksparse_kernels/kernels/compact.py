@@ -35,12 +35,6 @@ class CompactQueries(NamedTuple):
     sums: Tensor  # for grad_q, zeroed as far as the queries are kept
 
 
-@triton.jit
-def _spoilt(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """NaN for each row in which either tile is not finite, and else 0."""
-    return tl.sum(x.to(tl.float32) * 0 + y.to(tl.float32) * 0, 1)
-
-
 @triton.jit(do_not_specialize=["tokens", "heads", "kv_heads"])
 def compact_keys_kernel(
     k: View,
@@ -66,7 +60,8 @@ def compact_keys_kernel(
     keys = load_rows(row_pointers(k, batch, token, head), kept, DIM)  # [ROWS, width]
     values = load_rows(row_pointers(v, batch, token, head), kept, DIM)
     row = ((batch * kv_heads + head).to(tl.int64) * tokens + slot) * DIM
-    store_rows(keys_ptr + row, slot < tokens, keys + _spoilt(keys, values)[:, None], DIM)
+    keys += (flash.nan_where_spoilt(keys) + flash.nan_where_spoilt(values))[:, None]
+    store_rows(keys_ptr + row, slot < tokens, keys, DIM)
     store_rows(values_ptr + row, slot < tokens, flash.finite(values), DIM)
 
 
@@ -99,7 +94,8 @@ def compact_queries_kernel(
     queries = load_rows(row_pointers(q, batch, token, head), kept, DIM)  # [ROWS, width]
     grad = load_rows(row_pointers(grad_out, batch, token, head), kept, DIM)
     outputs = load_rows(row_pointers(out, batch, token, head), kept, DIM)
-    lse = tl.load(lse_ptr + own_head * tokens + token, kept, 0.0) + _spoilt(queries, grad)
+    lse = tl.load(lse_ptr + own_head * tokens + token, kept, 0.0)
+    lse += flash.nan_where_spoilt(queries) + flash.nan_where_spoilt(grad)
 
     row = (own_head * tokens + slot) * DIM
     store_rows(queries_ptr + row, slot < tokens, flash.finite(queries), DIM)

@@ -14,7 +14,7 @@ from .._shared.triton_tools.addressing import View, addressable, row_pointers, v
 from .._shared.triton_tools.softmax import LOG2_E
 from . import config
 from .compact import compact_keys
-from .order import order_of, take_turns, token_at
+from .order import order_of, token_at
 from .ranges import range_walk, ranges
 
 
@@ -38,7 +38,7 @@ def forward_kernel(
     TILING: tl.constexpr,
 ) -> None:
     tiles = tl.cdiv(tokens, TILING.rows)
-    own_head, turn = take_turns(tiles, batches * heads, at_once)
+    own_head, turn = flash.take_turns(tiles, batches * heads, at_once)
     batch, head, first = own_head // heads, own_head % heads, (tiles - 1 - turn) * TILING.rows
     own = order_of(order_ptr, counts_ptr, batch * (heads + kv_heads) + head, tokens)
     slot, base = first + flash.rows(TILING), own_head.to(tl.int64) * tokens

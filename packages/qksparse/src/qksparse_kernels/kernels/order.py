@@ -1,4 +1,4 @@
-"""Reading the result of `sort` inside a kernel, and the order in which programs take tiles."""
+"""Reading the result of `sort` inside a kernel."""
 
 from typing import NamedTuple
 
@@ -30,14 +30,3 @@ def order_of(
 def token_at(order: Order, slot: tl.tensor) -> tl.tensor:
     """The position of the token in each slot."""
     return (tl.load(order.entries_ptr + slot, slot < order.tokens, 0) & POSITION).to(tl.int32)
-
-
-@triton.jit
-def take_turns(
-    tiles: tl.tensor, heads: tl.tensor, at_once: tl.tensor
-) -> tuple[tl.tensor, tl.tensor]:
-    """This program's head, counted through all batches, and its tile."""
-    program = tl.program_id(0)
-    leader = program // (tiles * at_once) * at_once
-    peers, turn = tl.minimum(at_once, heads - leader), program - leader * tiles
-    return leader + turn % peers, turn // peers

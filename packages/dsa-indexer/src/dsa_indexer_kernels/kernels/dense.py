@@ -1,0 +1,209 @@
+"""The loss over all visible keys, and the backward on dense tiles, for a slab of queries.
+
+Between the two, the scores' gradients are `[queries, keys]` in the working dtype, with zeros for
+the pairs that do not count. Each row is divided by a factor of its own, which fits it to fp16's
+range. Here one program owns one query.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .._shared import flash
+from .._shared.checks import alert_not_deterministic
+from .._shared.gathering.compiling import packed
+from .._shared.runtime.sizes import ceil_div, power_of_two
+from . import config
+from .dense_backward import dense_backward_kernel
+from .score import score
+
+_RANGE = tl.constexpr(2.0**12)  # what the bound on a row's gradients is scaled to
+_RUN = 4096
+
+
+@triton.jit(do_not_specialize=["keys", "width"])
+def dense_loss_kernel(
+    scores_ptr: tl.tensor,
+    target_ptr: tl.tensor,
+    ranges_ptr: tl.tensor,
+    loss_ptr: tl.tensor,
+    pairs_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
+    keys: tl.tensor,
+    width: tl.tensor,
+    RUN: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    start = tl.load(ranges_ptr + 2 * token)
+    visible = tl.load(ranges_ptr + 2 * token + 1) - start
+    scores_ptr, target_ptr = scores_ptr + token * width, target_ptr + token * keys
+
+    row_max, row_sum, mass = -3e38, 0.0, 0.0
+    for first in range(0, visible, RUN):
+        index = first + tl.arange(0, RUN)
+        logits = tl.load(scores_ptr + index, index < visible, -float("inf"))
+        mass += tl.sum(tl.load(target_ptr + index, index < visible, 0.0))
+        new_max = tl.maximum(row_max, tl.max(logits))
+        row_sum = row_sum * tl.exp(row_max - new_max) + tl.sum(tl.exp(logits - new_max))
+        row_max = new_max
+
+    losses, log_sum = tl.zeros([RUN], tl.float32), tl.log(tl.maximum(row_sum, 1.0)) + 0 * row_sum
+    gain = tl.where(mass == 0, 0.0, _RANGE / tl.maximum(mass, 1e-30))
+    for first in range(0, visible, RUN):
+        index = first + tl.arange(0, RUN)
+        target = tl.load(target_ptr + index, index < visible, 0.0)
+        log_p = tl.load(scores_ptr + index, index < visible, 0.0) - row_max - log_sum
+        losses += tl.where(target != 0, target * (tl.log(target) - log_p), 0.0)
+        grad = (tl.exp(log_p) * mass - target) * gain
+        tl.store(pairs_ptr + token * width + start + index, grad, index < visible)
+    tl.store(loss_ptr + token, tl.sum(losses))
+    tl.store(factor_ptr + token, tl.where(mass == 0, 0.0, 1 / gain) + 0 * (row_sum + mass))
+
+
+@triton.jit
+def _slots(
+    row: tl.tuple, first: tl.tensor, RUN: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Some slots' gradients and indices, and which of them are valid."""
+    grad_scores_ptr, indices_ptr, topk, visible = row
+    slot = first + tl.arange(0, RUN)
+    index = tl.load(indices_ptr + slot, slot < topk, -1)
+    valid = (index >= 0) & (index < visible)
+    return tl.load(grad_scores_ptr + slot, valid, 0.0), index, valid
+
+
+@triton.jit(do_not_specialize=["topk", "stride", "width"])
+def spread_kernel(
+    grad_scores_ptr: tl.tensor,
+    row_factor_ptr: tl.tensor,
+    indices_ptr: tl.tensor,
+    ranges_ptr: tl.tensor,
+    pairs_ptr: tl.tensor,
+    factor_ptr: tl.tensor,
+    topk: tl.tensor,
+    stride: tl.tensor,
+    width: tl.tensor,
+    RUN: tl.constexpr,
+) -> None:
+    """Move each slot's gradient to its key. A key that is named twice gets both."""
+    token = tl.program_id(0).to(tl.int64)
+    start = tl.load(ranges_ptr + 2 * token)
+    visible = tl.load(ranges_ptr + 2 * token + 1) - start
+    row = grad_scores_ptr + token * topk, indices_ptr + token * stride, topk, visible
+    bound = 0.0
+    for first in range(0, topk, RUN):
+        bound += tl.sum(tl.abs(_slots(row, first, RUN)[0]))
+    gain = _RANGE / tl.maximum(bound, 1e-30)
+    for first in range(0, topk, RUN):
+        grad, index, valid = _slots(row, first, RUN)
+        grad = (grad * gain).to(pairs_ptr.dtype.element_ty)
+        tl.atomic_add(pairs_ptr + token * width + start + index, grad, valid, sem="relaxed")
+    factor = tl.load(row_factor_ptr + token) / gain + 0 * bound
+    tl.store(factor_ptr + token, tl.where(bound == 0, 0.0, factor))
+
+
+def _width(k: Tensor) -> int:
+    return ceil_div(len(k), 64) * 64
+
+
+def _loss(
+    q: Tensor, weights: Tensor, k: Tensor, key_ranges: Tensor, target: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each query's loss, the pairs' gradients, and their rows' factors."""
+    tokens, width = len(q), _width(k)
+    scores, pairs = target.new_empty(tokens, width), q.new_zeros(tokens, width)
+    loss, factor = target.new_empty(tokens), target.new_empty(tokens)
+    score(q, weights, k, None, key_ranges, scale, range(tokens), scores)
+    dense_loss_kernel[(tokens,)](
+        scores_ptr=scores,
+        target_ptr=packed(target),
+        ranges_ptr=key_ranges,
+        loss_ptr=loss,
+        pairs_ptr=pairs,
+        factor_ptr=factor,
+        keys=target.shape[1],
+        width=width,
+        RUN=_RUN,
+        num_warps=8,
+    )
+    return loss, pairs, factor
+
+
+def _backward(
+    pairs: Tensor,
+    factor: Tensor,
+    q: Tensor,
+    weights: Tensor,
+    k: Tensor,
+    key_ranges: Tensor,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    (tokens, heads, dim), tiling = q.shape, config.dense_tiling(q.shape[2])
+    grad_q, grad_weights = q.new_empty(q.shape), factor.new_empty(tokens, heads)
+    sums, padded_heads = factor.new_zeros(_width(k), tiling.width), power_of_two(heads, 16)
+    finite_k = k.nan_to_num(0, 0, 0)  # a pair that does not count multiplies its key by zero
+    dense_backward_kernel(
+        ceil_div(tokens * padded_heads, 2 * tiling.rows),
+        tiling,
+        q_ptr=q,
+        weights_ptr=weights.float(),
+        k_desc=flash.describe(finite_k[None, :, None], tiling),
+        ranges_ptr=key_ranges,
+        pairs_ptr=pairs,
+        factor_ptr=factor,
+        grad_q_ptr=grad_q,
+        grad_weights_ptr=grad_weights,
+        sums_ptr=sums,
+        tokens=tokens,
+        heads=heads,
+        width=pairs.shape[1],
+        scale=scale,
+        HEADS=padded_heads,
+    )
+    return grad_q, grad_weights, flash.in_order(sums)[: len(k), :dim].contiguous()
+
+
+def dense_kl_loss(
+    q: Tensor,
+    weights: Tensor,
+    k: Tensor,
+    key_ranges: Tensor,
+    target: Tensor,
+    scale: float,
+    with_gradients: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Launch the loss and its gradients. See `reference.dense_kl_loss`."""
+    q, weights, k, key_ranges = map(packed, (q, weights, k, key_ranges))
+    loss, pairs, factor = _loss(q, weights, k, key_ranges, target, scale)
+    if not with_gradients:
+        return loss, q.new_empty(0), loss.new_empty(0), loss.new_empty(0)
+    alert_not_deterministic("the indexer's backward on CUDA")
+    return loss, *_backward(pairs, factor, q, weights, k, key_ranges, scale)
+
+
+def backward_of_slots(
+    grad_scores: Tensor,
+    row_factor: Tensor,
+    q: Tensor,
+    weights: Tensor,
+    k: Tensor,
+    indices: Tensor,
+    key_ranges: Tensor,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`backward` on dense tiles."""
+    q, weights, k, key_ranges = map(packed, (q, weights, k, key_ranges))
+    pairs, factor = q.new_zeros(len(q), _width(k)), grad_scores.new_empty(len(q))
+    spread_kernel[(len(q),)](
+        grad_scores_ptr=packed(grad_scores),
+        row_factor_ptr=packed(row_factor),
+        indices_ptr=indices,
+        ranges_ptr=key_ranges,
+        pairs_ptr=pairs,
+        factor_ptr=factor,
+        topk=indices.shape[1],
+        stride=indices.stride(0),
+        width=pairs.shape[1],
+        RUN=2048,
+    )
+    return _backward(pairs, factor, q, weights, k, key_ranges, scale)

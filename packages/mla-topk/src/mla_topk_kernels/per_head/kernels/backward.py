@@ -1,0 +1,138 @@
+"""The backward under a mask. One program owns a tile of keys for one query head, the first first.
+
+It adds grad_q to fp32 sums, and so grad_k and grad_v where several query heads share them.
+"""
+
+import triton.language as tl
+from torch import Tensor
+
+from ..._shared import flash
+from ..._shared.checks import alert_not_deterministic
+from ..._shared.runtime.sizes import ceil_div
+from ..._shared.triton_tools.addressing import View, row_pointers
+from ..._shared.triton_tools.softmax import LOG2_E
+from . import config, gather
+from .mask import Mask, masks, walk_of
+from .primitives import as_batch, view_of
+from .sums import new_sums, prepare, rounded
+
+
+@flash.Kernel
+def topk_backward_kernel(
+    k: View,
+    v: View,
+    q_desc: tl.tensor_descriptor,
+    q_tail_desc: tl.tensor_descriptor,
+    grad_out_desc: tl.tensor_descriptor,
+    statistics_desc: tl.tensor_descriptor,
+    mask: Mask,
+    spoilt_ptr: tl.tensor,
+    q_sums_ptr: tl.tensor,
+    grad_k_ptr: tl.tensor,
+    grad_v_ptr: tl.tensor,
+    slab_start: tl.int32,
+    slab_end: tl.int32,
+    columns: tl.int32,
+    padded_queries: tl.int32,
+    padded_keys: tl.int32,
+    heads: tl.int32,
+    kv_heads: tl.int32,
+    at_once: tl.int32,
+    scale: tl.tensor,
+    log2_scale: tl.tensor,
+    GROUPED: tl.constexpr,
+    TILING: tl.constexpr,
+) -> None:
+    VALUES: tl.constexpr = TILING.values
+    TAIL: tl.constexpr = TILING.tail
+    head, tile = flash.take_turns(tl.cdiv(slab_end - slab_start, TILING.rows), heads, at_once)
+    first, batch, kv_head = slab_start + tile * TILING.rows, 0 * head, head // (heads // kv_heads)
+
+    key = first + flash.rows(TILING)
+    keys = flash.fetch_parts(row_pointers(k, batch, key, kv_head), key < slab_end, TILING)
+    values = flash.fetch(row_pointers(v, batch, key, kv_head), key < slab_end, VALUES)
+    walk = walk_of(mask, tile, columns, spoilt_ptr, TILING)
+    grad_k, grad_v = flash.zeros(TILING), flash.zeros(VALUES)  # [keys, width]
+    if TILING.tail_dim:
+        q_desc, grad_k = (q_desc, q_tail_desc), (grad_k, flash.zeros(TAIL))
+    descs = q_desc, grad_out_desc, statistics_desc
+    queries = flash.locate_queries(descs, q_sums_ptr, batch, batch, head, padded_queries, TILING)
+    grad_k, grad_v = flash.differentiate(
+        keys, values, grad_k, grad_v, queries, walk, log2_scale, TILING
+    )
+    if TILING.tail_dim:
+        grad_k, grad_tail = grad_k
+
+    if GROUPED:
+        head_row = kv_head.to(tl.int64) * padded_keys
+        flash.add_to_sums(grad_v_ptr + (head_row + first) * VALUES.width, grad_v, TILING)
+        grad_k_ptr += head_row * (TILING.width + TILING.tail_width)
+        flash.add_to_sums(grad_k_ptr + first.to(tl.int64) * TILING.width, grad_k, TILING)
+        if TILING.tail_dim:
+            grad_k_ptr += padded_keys.to(tl.int64) * TILING.width
+            flash.add_to_sums(grad_k_ptr + first.to(tl.int64) * TAIL.width, grad_tail, TILING)
+    else:
+        key = first + flash.rows(TILING)
+        row, real = key.to(tl.int64) * heads + head, key < slab_end
+        flash.store(grad_v_ptr + row * VALUES.dim, real, grad_v, VALUES)
+        grad_k_ptr += row * (TILING.dim + TILING.tail_dim)
+        flash.store(grad_k_ptr, real, grad_k * scale, TILING)
+        if TILING.tail_dim:
+            flash.store(grad_k_ptr + TILING.dim, real, grad_tail * scale, TAIL)
+
+
+def backward(
+    grad_out: Tensor,
+    grad_lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor | None,
+    key_ranges: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Launch the backward. See `reference.backward`."""
+    alert_not_deterministic("topk_attn's backward on CUDA")
+    if indices is not None and config.gathers(q, k, indices):
+        return gather.backward(grad_out, grad_lse, q, k, v, indices, key_ranges, out, lse, scale)
+    (tokens, heads, dim), (keys, kv_heads, dim_v) = q.shape, v.shape
+    tiling, grouped = config.backward_tiling(dim, dim_v), heads != kv_heads
+    grad_out, queries = as_batch(grad_out), as_batch(q)
+    prepared = prepare(grad_out[0], grad_lse, q, out, lse, tiling)
+    grad_k = new_sums(k, tiling) if grouped else k.new_empty(k.shape)
+    grad_v = new_sums(v, tiling.values) if grouped else v.new_empty(v.shape)
+    inputs = {
+        "k": view_of(k),
+        "v": view_of(v),
+        "q_desc": flash.describe(queries, tiling),
+        "q_tail_desc": flash.describe_tail(queries, tiling),
+        "grad_out_desc": flash.describe(grad_out, tiling.values),
+        "statistics_desc": flash.describe_statistics(prepared.statistics, tiling),
+    }
+    for slab, mask in masks(indices, key_ranges, keys, tiling, of_keys=True):
+        topk_backward_kernel(
+            heads * ceil_div(len(slab), tiling.rows),
+            tiling,
+            **inputs,
+            mask=mask,
+            spoilt_ptr=prepared.spoilt,
+            q_sums_ptr=prepared.sums,
+            grad_k_ptr=grad_k,
+            grad_v_ptr=grad_v,
+            slab_start=slab.start,
+            slab_end=slab.stop,
+            columns=mask.entries.shape[1],
+            padded_queries=flash.padded_tokens(tokens),
+            padded_keys=flash.padded_tokens(keys),
+            heads=heads,
+            kv_heads=kv_heads,
+            at_once=config.heads_at_once(tokens, tiling),
+            scale=scale,
+            log2_scale=scale * LOG2_E,
+            GROUPED=grouped,
+        )
+    if grouped:
+        grad_k, grad_v = rounded(grad_k, k, scale, tiling), rounded(grad_v, v, 1.0, tiling.values)
+    return rounded(prepared.sums, q, scale, tiling), grad_k, grad_v, prepared.delta

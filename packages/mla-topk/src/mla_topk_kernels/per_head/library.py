@@ -1,0 +1,118 @@
+"""The `torch.library` operators behind `ops`. They take checked, normalised arguments.
+
+Each runs the function of its name in `kernels` or in `reference`. The kernels are imported on first
+use, so that the CPU path needs no Triton.
+"""
+
+from typing import Any
+
+from torch import Tensor
+from torch.library import custom_op
+
+from .._shared.checks import precise_dtype
+from .._shared.runtime.dispatch import for_each_input, namespace_of, running_on, runs_triton
+from ..reference import sink_gradient
+from . import reference
+
+_NAMESPACE = namespace_of(__name__)
+
+
+def _has_work(q: Tensor, k: Tensor, indices: Tensor | None) -> bool:
+    return runs_triton(q) and len(k) > 0 and (indices is None or indices.numel() > 0)
+
+
+@custom_op(f"{_NAMESPACE}::forward", mutates_args=())
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor | None,
+    key_ranges: Tensor,
+    sink: Tensor | None,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """See `reference.forward`."""
+    arguments = q, k, v, indices, key_ranges, sink, scale
+    with running_on(q):
+        if not _has_work(q, k, indices):
+            return reference.forward(*arguments)
+        from . import kernels
+
+        return kernels.forward(*arguments)
+
+
+@custom_op(f"{_NAMESPACE}::backward", mutates_args=())
+def backward(
+    grad_out: Tensor,
+    grad_lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor | None,
+    key_ranges: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """See `reference.backward`."""
+    arguments = grad_out, grad_lse, q, k, v, indices, key_ranges, out, lse, scale
+    with running_on(q):
+        if not _has_work(q, k, indices):
+            return reference.backward(*arguments)
+        from . import kernels
+
+        return kernels.backward(*arguments)
+
+
+@custom_op(f"{_NAMESPACE}::target", mutates_args=())
+def target(
+    q: Tensor,
+    k: Tensor,
+    indices: Tensor | None,
+    key_ranges: Tensor,
+    lse: Tensor,
+    scale: float,
+    normalize: bool,
+) -> Tensor:
+    """See `reference.target`."""
+    arguments = q, k, indices, key_ranges, lse, scale, normalize
+    with running_on(q):
+        if not _has_work(q, k, indices):
+            return reference.target(*arguments)
+        from . import kernels
+
+        return kernels.target(*arguments)
+
+
+@forward.register_fake
+def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    lse = q.new_empty(q.shape[:2], dtype=precise_dtype(q.dtype))
+    return q.new_empty(*q.shape[:2], v.shape[2]), lse
+
+
+@backward.register_fake
+def _backward_shapes(
+    grad_out: Tensor, grad_lse: Tensor, q: Tensor, k: Tensor, v: Tensor, *others: Any
+) -> tuple[Tensor, ...]:
+    return tuple(x.new_empty(x.shape) for x in (q, k, v, grad_lse))
+
+
+@target.register_fake
+def _target_shapes(q: Tensor, k: Tensor, indices: Tensor | None, *others: Any) -> Tensor:
+    slots = k.shape[0] if indices is None else indices.shape[1]
+    return q.new_empty(q.shape[0], slots, dtype=precise_dtype(q.dtype))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    *tensors, sink, ctx.scale = inputs
+    ctx.save_for_backward(*tensors, *output, sink)
+
+
+def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+    *saved, lse, sink = ctx.saved_tensors
+    *grads, delta = backward(grad_out, grad_lse, *saved, lse, ctx.scale)
+    grad_sink = None if sink is None else sink_gradient(sink, lse, delta)
+    return for_each_input(ctx, [*grads, None, None, grad_sink])
+
+
+forward.register_autograd(_differentiate, setup_context=_save)

@@ -1,0 +1,125 @@
+"""The public functions: they check their arguments, then call the operators of `library`."""
+
+import torch
+from torch import Tensor
+
+from .._shared import checks
+from .._shared.offsets import prepare_key_ranges, prepare_slots
+from .._shared.runtime.sharding import SUMMED, is_dtensor, over_heads
+from ..reference import normalized
+from . import library
+
+
+def _check_heads(q: Tensor, k: Tensor) -> None:
+    checks.check_shape("q", q, "T H D")
+    checks.check_shape("k", k, "S Hkv D", D=q.shape[2])
+    checks.check_head_groups(q.shape[1], k.shape[1])
+    checks.check_head_size("q", q)
+
+
+@over_heads(1, q=1, k=1, v=1, sink=0)
+def topk_attn(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor | None,
+    offsets: Tensor | None = None,
+    *,
+    sm_scale: float | None = None,
+    key_ranges: Tensor | None = None,
+    sink: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Attend to each query's chosen keys. All of a query's heads share the choice.
+
+        lse_h = log(exp(sink_h) + Σ_s exp(scale·q_h·k_sg))        g = h // (H/Hkv)
+        out_h = Σ_s exp(scale·q_h·k_sg - lse_h)·v_sg
+
+    Gradients reach q, k, v and sink, through both results.
+
+    Args:
+        q: `[T,H,D]`, packed tokens. On CUDA, bf16 or fp16 (or fp32 under autocast), with D a
+            multiple of 8 up to 256.
+        k: `[S,Hkv,D]`.
+        v: `[S,Hkv,Dv]`, with the same limits on Dv.
+        indices: `[T,K]`, as for `sparse_mla`, or None for every visible key.
+        offsets, sm_scale, key_ranges, sink: As for `sparse_mla`.
+
+    Returns:
+        `out` `[T,H,Dv]`, and `lse` `[T,H]` in fp32 (fp64 for fp64 inputs) and natural log. A row
+        with no valid index has out 0 and lse -inf, or the sink.
+
+    Raises:
+        TypeError, ValueError: As `sparse_mla` does. An index that is repeated raises on the CPU,
+            and counts once or twice on CUDA.
+        RuntimeError: From the backward on CUDA, if deterministic algorithms are required.
+    """
+    _check_heads(q, k)
+    checks.check_shape("v", v, "S Hkv Dv", S=k.shape[0], Hkv=k.shape[1])
+    checks.check_head_size("v", v)
+    q, k, v = checks.to_working_dtype(q=q, k=k, v=v)
+    q, scale = checks.with_positive_scale(q, checks.resolve_scale("sm_scale", sm_scale, q.shape[2]))
+    if indices is not None:
+        indices = prepare_slots("indices", indices, q)
+    if sink is not None:
+        sink = checks.to_precise_dtype("sink", sink, "H", q, H=q.shape[1])
+    ranges = prepare_key_ranges(q.shape[0], k.shape[0], q.device, offsets, key_ranges)
+    return library.forward(q, k, v, indices, ranges, sink, scale)
+
+
+@over_heads(SUMMED, q=1, k=1, lse=1)
+def _target(
+    q: Tensor,
+    k: Tensor,
+    indices: Tensor | None,
+    lse: Tensor,
+    offsets: Tensor | None,
+    queries: slice,
+    key_ranges: Tensor | None,
+    sm_scale: float | None,
+    normalize: bool,
+) -> Tensor:
+    _check_heads(q, k)
+    lse = checks.to_precise_dtype("lse", lse, "T H", q, T=q.shape[0], H=q.shape[1])
+    if indices is not None:
+        indices = prepare_slots("indices", indices, q)[queries]
+    ranges = prepare_key_ranges(q.shape[0], k.shape[0], q.device, offsets, key_ranges)
+    q, k = checks.to_working_dtype(q=q[queries], k=k)
+    q, scale = checks.with_positive_scale(q, checks.resolve_scale("sm_scale", sm_scale, q.shape[2]))
+    return library.target(q, k, indices, ranges[queries], lse[queries], scale, normalize)
+
+
+@torch.no_grad()
+def topk_attn_target(
+    q: Tensor,
+    k: Tensor,
+    indices: Tensor | None,
+    lse: Tensor,
+    offsets: Tensor | None = None,
+    *,
+    queries: slice | None = None,
+    sm_scale: float | None = None,
+    key_ranges: Tensor | None = None,
+    normalize: bool = True,
+) -> Tensor:
+    """What the indexer learns from: each slot's attention probability, summed over heads.
+
+        target_s = Σ_h exp(scale·q_h·k_sg - lse_h)
+
+    Args:
+        q, k, indices, offsets, sm_scale, key_ranges: As for `topk_attn`, with its errors.
+        lse: `[T,H]` in natural log. A head whose lse is infinite adds nothing.
+        queries: The n queries wanted, such as `slice(0, 1024)`. Defaults to all T.
+        normalize: Divide each row by its sum. Turn it off to all-reduce over heads first;
+            with DTensors that is done for you.
+
+    Returns:
+        fp32 `[n,K]` without gradient, zero in ignored slots. An empty row stays zero. Without
+        `indices` it is `[n,S]`, and column j is index j.
+    """
+    queries = slice(None) if queries is None else queries
+    if not isinstance(queries, slice):
+        raise TypeError(f"queries must be a slice or None, got {type(queries).__name__}")
+    inputs = q, k, indices, lse, offsets, queries, key_ranges, sm_scale
+    if normalize and is_dtensor(q):
+        return normalized(_target(*inputs, False))
+    return _target(*inputs, bool(normalize))

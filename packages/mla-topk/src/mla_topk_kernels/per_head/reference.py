@@ -1,0 +1,170 @@
+"""Top-k attention on ordinary heads, and its target, in plain PyTorch.
+
+`masked_attention` and `masked_target` are the definition, differentiated by autograd. `forward`,
+`backward` and `target` are the CPU path: they have the kernels' signatures, and work on a chunk of
+queries at a time.
+"""
+
+import math
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .._shared.checks import precise_dtype
+from .._shared.offsets import key_rows
+from ..reference import (
+    chosen_keys,
+    normalized,
+    own_probabilities,
+    probabilities,
+    refuse_repeats,
+    softmax_with_sink,
+)
+
+_CHUNK_ELEMENTS = 2**22  # the most that a chunk's scores should hold
+
+
+def _by_group(pattern: str, by_head: Tensor, by_kv_head: Tensor) -> Tensor:
+    """An einsum of `[T,H,...]` and `[S,Hkv,...]`, in which heads are groups g and members m."""
+    grouped = by_head.unflatten(1, (by_kv_head.shape[1], -1))
+    return torch.einsum(pattern, grouped, by_kv_head).flatten(1, 2)
+
+
+def _products(q: Tensor, k: Tensor) -> Tensor:
+    return _by_group("tgmd,sgd->tgms", q, k)
+
+
+def _weighted_sum(p: Tensor, v: Tensor) -> Tensor:
+    return _by_group("tgms,sgd->tgmd", p, v)
+
+
+def _masked_scores(q: Tensor, k: Tensor, rows: Tensor, scale: float) -> Tensor:
+    """`[T,H,S]`, with -inf for the keys that a query did not choose."""
+    scores = (scale * _products(q, k)).to(precise_dtype(q.dtype))
+    return scores.masked_fill(~chosen_keys(rows, len(k))[:, None], -math.inf)
+
+
+def masked_attention(
+    q: Tensor, k: Tensor, v: Tensor, rows: Tensor, sink: Tensor, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Return `out` and `lse`. `rows` comes from `key_rows`; a sink of -inf is no sink."""
+    p, lse = softmax_with_sink(_masked_scores(q, k, rows, scale), sink)
+    return _weighted_sum(p.to(v.dtype), v), lse
+
+
+def masked_target(
+    q: Tensor, k: Tensor, rows: Tensor, lse: Tensor, scale: float, normalize: bool
+) -> Tensor:
+    """Each slot's probability, summed over heads."""
+    mass = probabilities(_masked_scores(q, k, rows, scale), lse).sum(1)
+    mass = torch.where(rows < len(k), F.pad(mass, (0, 1)).gather(1, rows), 0)
+    return normalized(mass) if normalize else mass
+
+
+def _chunks(
+    q: Tensor, keys: int, indices: Tensor | None, key_ranges: Tensor
+) -> Iterator[tuple[slice, slice, Tensor]]:
+    """Chunks of queries that see something, the span of keys they chose, and their rows in that."""
+    if keys == 0 or (indices is not None and indices.numel() == 0):
+        return
+    size = max(1, _CHUNK_ELEMENTS // (keys * q.shape[1]))
+    every_key = torch.arange(keys, device=q.device)[None]
+    for chunk in (slice(first, first + size) for first in range(0, len(q), size)):
+        rows = key_rows(every_key if indices is None else indices[chunk], key_ranges[chunk], keys)
+        if indices is not None:
+            refuse_repeats(rows, keys)
+        if len(valid := rows[rows < keys]):
+            first, end = int(valid.min()), int(valid.max()) + 1
+            yield chunk, slice(first, end), rows.clamp_max(end) - first
+
+
+def _finite(x: Tensor) -> Tensor:
+    return x.to(precise_dtype(x.dtype)).nan_to_num(0, 0, 0)
+
+
+def _spoilt(x: Tensor, by: Tensor) -> Tensor:
+    """x, with NaN in the rows in which `by` is not finite.
+
+    A masked pair multiplies a value by zero, which would spread its NaN, but drops a score.
+    """
+    return x.to(precise_dtype(x.dtype)) + (0 * by).sum(-1, keepdim=True)
+
+
+def forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor | None,
+    key_ranges: Tensor,
+    sink: Tensor | None,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    """Return `out` and `lse`. `indices` and `key_ranges` are int32, and `scale` is positive."""
+    out = q.new_zeros(*q.shape[:2], v.shape[2])
+    lse = q.new_full(q.shape[:2], -math.inf, dtype=precise_dtype(q.dtype))
+    k, v = _spoilt(k, v), _finite(v)
+    sink = lse.new_full((), -math.inf) if sink is None else sink
+    for chunk, span, rows in _chunks(q, len(k), indices, key_ranges):
+        scores = _masked_scores(q[chunk].to(k.dtype), k[span], rows, scale)
+        lse[chunk] = scores.logsumexp(-1)
+        out[chunk] = _weighted_sum(own_probabilities(scores, lse[chunk].logaddexp(sink)), v[span])
+    return out, lse.logaddexp(sink)
+
+
+def backward(
+    grad_out: Tensor,
+    grad_lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor | None,
+    key_ranges: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    scale: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the gradients of q, k and v, and delta = grad_out·out - grad_lse.
+
+    `lse` includes the sink.
+    """
+    grad_q, delta = q.new_zeros(q.shape), -grad_lse.contiguous()
+    grad_k, grad_v = lse.new_zeros(k.shape), lse.new_zeros(v.shape)
+    keys, values, groups = _finite(k), _finite(v), (k.shape[1], -1)
+
+    def to_keys(pairs: Tensor, x: Tensor) -> Tensor:
+        return torch.einsum("tgms,tgmd->sgd", pairs.unflatten(1, groups), x.unflatten(1, groups))
+
+    for chunk, span, rows in _chunks(q, len(k), indices, key_ranges):
+        hidden = ~chosen_keys(rows, span.stop - span.start)[:, None]
+        scores = _masked_scores(_spoilt(q[chunk], grad_out[chunk]), keys[span], rows, scale)
+        p, upstream = own_probabilities(scores, lse[chunk]), _finite(grad_out[chunk])
+        p, grad_p = p.masked_fill(hidden, 0), _products(upstream, values[span])  # [n,H,span]
+        delta[chunk] += (p * grad_p).sum(-1)
+        grad_scores = (scale * p * (grad_p - delta[chunk, :, None])).masked_fill(hidden, 0)
+        grad_q[chunk] = _weighted_sum(grad_scores, keys[span])
+        grad_k[span] += to_keys(grad_scores, _finite(q[chunk]))
+        grad_v[span] += to_keys(p, upstream)
+    return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype), delta
+
+
+def target(
+    q: Tensor,
+    k: Tensor,
+    indices: Tensor | None,
+    key_ranges: Tensor,
+    lse: Tensor,
+    scale: float,
+    normalize: bool,
+) -> Tensor:
+    """Return `[T,K]`, or `[T,S]` without indices, as `masked_target` does."""
+    mass, k = (
+        lse.new_zeros(len(q), len(k) if indices is None else indices.shape[1]),
+        k.to(lse.dtype),
+    )
+    for chunk, span, rows in _chunks(q, len(k), indices, key_ranges):
+        mass[chunk] = masked_target(
+            q[chunk].to(k.dtype), k[span], rows, lse[chunk], scale, normalize
+        )
+    return mass

@@ -1,0 +1,237 @@
+"""`topk_attn` and its target: the CPU path, the interpreted kernels and the GPU's."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+
+from mla_topk_kernels import attention_target, sparse_mla, topk_attn, topk_attn_target
+from mla_topk_kernels._shared.dev.testing import (
+    HUGE,
+    assert_is_mean,
+    assert_replays,
+    assert_same_but_for_rounding,
+    deterministic,
+)
+from mla_topk_kernels.per_head import library
+from mla_topk_kernels.per_head.testing import assert_matches_definition, make_inputs, results_of
+
+interpreted = pytest.mark.interpreted
+
+
+def last_queries(tokens, keys):
+    return torch.tensor([[0, end + 1] for end in range(keys - tokens, keys)])
+
+
+def step(x, **options):
+    results = results_of(lambda *qkv: topk_attn(*qkv, x.indices, **options), x)
+    return [*results, topk_attn_target(x.q, x.k, x.indices, results[1], **options)]
+
+
+@pytest.fixture(params=["masked", "gathered"])
+def path(request, monkeypatch):
+    config = pytest.importorskip("mla_topk_kernels.per_head.kernels.config")
+    monkeypatch.setattr(config, "gathers", lambda *inputs: request.param == "gathered")
+    return request.param
+
+
+def test_dense_is_pytorchs_attention():
+    x = make_inputs(20, 6, None, 12, 5, kv_heads=2, dtype=torch.float64)
+    by_head = (t.transpose(0, 1) for t in x[:3])
+    expected = F.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)
+    torch.testing.assert_close(topk_attn(*x[:4])[0], expected.transpose(0, 1))
+
+
+def test_one_kv_head_is_sparse_mla():
+    x, sink = make_inputs(20, 3, 6, 12, 5, kv_heads=1, dtype=torch.float64), torch.randn(3)
+    out, lse = topk_attn(x.q, x.k, x.k[..., :5], x.indices, sink=sink)
+    torch.testing.assert_close(
+        (out, lse), sparse_mla(x.q, x.k[:, 0], x.indices, dim_v=5, sink=sink)
+    )
+    torch.testing.assert_close(
+        topk_attn_target(x.q, x.k, x.indices, lse), attention_target(x.q, x.k[:, 0], x.indices, lse)
+    )
+
+
+def test_gradcheck():
+    x = make_inputs(5, 4, 3, 3, 2, kv_heads=2, dtype=torch.float64)
+    leaves = [t.requires_grad_() for t in (*x[:3], torch.randn(4, dtype=torch.float64))]
+    assert torch.autograd.gradcheck(lambda *t: topk_attn(*t[:3], x.indices, sink=t[3]), leaves)
+
+
+@interpreted
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "dim_v"),
+    [(2, 2, 192, 128), (3, 1, 136, 24), (18, 1, 128, 128), (1, 1, 256, 256)],
+)
+def test_ragged_sequences(device, dtype, path, heads, kv_heads, dim, dim_v):
+    tokens = 140 if device == "cuda" else 20 if heads > 16 or path == "gathered" else 70
+    x = make_inputs(tokens, heads, 37, dim, dim_v, kv_heads=kv_heads, dtype=dtype, device=device)
+    x.indices[5] = -1
+    x.indices[9, :3] = torch.tensor([2**31 - 1, -(2**31), 1000])
+    # The rule compares errors' sizes, which takes more than two or three numbers.
+    sink = torch.randn(heads, device=device) if heads > 16 else None
+    assert_matches_definition(x, sink, offsets=torch.tensor([0, 3, 3, tokens - 4]))
+
+
+@interpreted
+@pytest.mark.parametrize("topk", [None, 300])
+def test_full_and_empty_tiles_in_ragged_slabs(device, dtype, topk, monkeypatch):
+    monkeypatch.setattr("mla_topk_kernels.per_head.kernels.config.SCRATCH_BYTES", 2**14)
+    x = make_inputs(300, 1, topk, 128, 128, dtype=dtype, device=device)
+    assert_matches_definition(x, offsets=torch.tensor([0, 30, 299]), sm_scale=-0.1)
+
+
+@interpreted
+@given(st.integers(0, 40), st.integers(0, 70), st.none() | st.integers(0, 20), st.randoms())
+def test_any_ranges(device, dtype, tokens, keys, topk, random):
+    x = make_inputs(
+        max(tokens, 1), 2, None, 128, 128, keys=max(keys, 1), dtype=dtype, device=device
+    )
+    x = type(x)(x.q[:tokens], x.k[:keys], x.v[:keys], None, *(t[:tokens] for t in x[4:]))
+    if topk is not None:
+        x = x._replace(indices=torch.rand(tokens, 80, device=device).argsort()[:, :topk] - 5)
+    ranges = torch.tensor([random.randint(-5, 80) for _ in range(2 * tokens)], dtype=torch.int64)
+    assert_matches_definition(x, atol=0.01, key_ranges=ranges.view(tokens, 2))
+
+
+@interpreted
+@pytest.mark.usefixtures("path")
+@pytest.mark.parametrize("spoilt", ["q", "k", "v", "grad_out"])
+def test_nan_stays_in_its_sequence(device, dtype, spoilt):
+    x, offsets = make_inputs(12, 2, 12, dtype=dtype, device=device), torch.tensor([0, 3, 9])
+    expected = step(x, offsets=offsets)
+    getattr(x, spoilt)[:3] = getattr(x, spoilt)[9:] = math.nan
+    results = step(x, offsets=offsets)
+    assert_same_but_for_rounding([t[3:9] for t in results], [t[3:9] for t in expected])
+    assert not any(results[i][9:].any() for i in (0, 2, 3, 4, 5))
+    assert results[2][1:3].isnan().all()
+
+
+@pytest.mark.usefixtures("path")
+@pytest.mark.parametrize("size", HUGE)
+def test_huge_equal_scores_give_the_mean(device, dtype, size):
+    x = make_inputs(70, 2, 70, dtype=dtype, device=device)
+    out, _ = topk_attn(torch.full_like(x.q, abs(size)), torch.full_like(x.k, size), x.v, x.indices)
+    assert_is_mean(out[:, 1], x.v[:, 1], torch.ones(70, 70).tril())
+
+
+@interpreted
+def test_views_and_an_expanded_gradient(device, dtype):
+    fused = torch.randn(33, 2, 3 * 128 + 1, dtype=dtype, device=device)[..., 1:].requires_grad_()
+    indices = (torch.arange(33, device=device) - torch.arange(9, device=device)[:, None]).T
+    results = []
+    for copy in (torch.Tensor.contiguous, lambda t: t):
+        out, _ = topk_attn(*map(copy, (*fused.chunk(3, -1), indices)))
+        results.append([out, *torch.autograd.grad(out.sum(), fused)])
+    assert_same_but_for_rounding(*results)
+
+
+@interpreted
+@pytest.mark.parametrize("topk", [None, 7])
+def test_a_slice_of_the_target(device, dtype, topk):
+    x, offsets = make_inputs(50, 2, topk, dtype=dtype, device=device), torch.tensor([0, 20, 50])
+    inputs = x.q, x.k, x.indices, topk_attn(*x[:4], offsets)[1], offsets
+    for part in (slice(13, 40), slice(5, None, 3), slice(0, 0)):
+        torch.testing.assert_close(
+            topk_attn_target(*inputs, queries=part), topk_attn_target(*inputs)[part]
+        )
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"k": torch.zeros(5, 2, 9)}, ValueError, r"k must have shape \[S, Hkv, D=8\]"),
+        ({"v": torch.zeros(4, 2, 8)}, ValueError, r"v must have shape \[S=5, Hkv=2, Dv\]"),
+        (
+            {"q": torch.zeros(5, 3, 8)},
+            ValueError,
+            "multiple of the number of KV heads, got 3 and 2",
+        ),
+        ({"v": torch.zeros(5, 2, 8).half()}, TypeError, "v must have q's dtype"),
+        ({"indices": torch.zeros(5, 2)}, TypeError, "indices must be torch.int32"),
+        ({"indices": torch.zeros(5, 2).int()}, ValueError, "must not name a key twice"),
+        ({"sink": torch.zeros(2)}, ValueError, r"sink must have shape \[H=4\]"),
+    ],
+)
+def test_bad_arguments(change, error, message):
+    x = make_inputs(5, 4, 2, 8, 8, kv_heads=2)
+    with pytest.raises(error, match=message):
+        topk_attn(**dict(zip(("q", "k", "v", "indices"), x, strict=False)) | change)
+
+
+@pytest.mark.parametrize("topk", [None, 4])
+def test_opcheck(device, dtype, topk):
+    x = make_inputs(9, 2, topk, dtype=dtype, device=device)
+    ranges, sink = last_queries(9, 9).int().to(device), torch.randn(2, device=device)
+    leaves = [t.detach().requires_grad_() for t in (*x[:3], sink)]
+    torch.library.opcheck(library.forward, (*leaves[:3], x.indices, ranges, leaves[3], 0.1))
+    torch.library.opcheck(library.target, (x.q, x.k, x.indices, ranges, x.grad_lse, 0.1, True))
+
+
+def test_compiles_whole(device, dtype):
+    def both(q, k, v, indices):
+        out, lse = topk_attn(q, k, v, indices)
+        return out, lse + topk_attn_target(q, k, indices, lse)[:, :1]
+
+    compiled = torch.compile(both, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens in (9, 14):
+        x = make_inputs(tokens, 2, 4, dtype=dtype, device=device)
+        results = (results_of(lambda *t, f=f, x=x: f(*t, x.indices), x) for f in (compiled, both))
+        assert_same_but_for_rounding(*results)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kv_heads", "dim", "dim_v", "topk", "dtype"),
+    [
+        (4, 192, 128, 512, torch.bfloat16),
+        (4, 192, 128, None, torch.bfloat16),
+        (2, 192, 128, 512, torch.float16),
+        (2, 256, 256, 512, torch.bfloat16),
+        (4, 128, 128, 512, torch.bfloat16),
+        (4, 64, 200, 512, torch.bfloat16),
+        (1, 64, 64, 512, torch.bfloat16),
+    ],
+)
+def test_at_size(kv_heads, dim, dim_v, topk, dtype):
+    x = make_inputs(2100, 4, topk, dim, dim_v, kv_heads=kv_heads, dtype=dtype, device="cuda")
+    expected = list(assert_matches_definition(x).values())
+    for _ in range(10):
+        results = step(x)
+        assert all(torch.equal(results[i], expected[i]) for i in (0, 1, 5))
+        assert_same_but_for_rounding(results[2:5], expected[2:5])
+
+
+@pytest.mark.gpu
+def test_other_gpus_kernels(monkeypatch):
+    monkeypatch.setattr("mla_topk_kernels.per_head.kernels.config.architecture", lambda: 80)
+    assert_matches_definition(make_inputs(700, 2, 99, dtype=torch.bfloat16, device="cuda"))
+
+
+@pytest.mark.gpu
+def test_graphs_and_deterministic_mode():
+    x = make_inputs(300, 2, 64, dtype=torch.bfloat16, device="cuda")
+    assert_replays(lambda: step(x), x.q)
+    with deterministic(), pytest.raises(RuntimeError, match="topk_attn's backward"):
+        step(x)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("path", "release_memory")
+def test_past_two_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 55 * 2**30:
+        pytest.skip("needs 55 GiB of free GPU memory")
+    tokens, own = 88_000, 100
+    small = make_inputs(own, 128, 40, dtype=torch.bfloat16, device="cuda")
+    big = type(small)(*(t.new_zeros(tokens, *t.shape[1:]) for t in small))
+    assert big.q[:-own].numel() > 2**31
+    for whole, part in zip(big, small, strict=True):
+        whole[-own:] = part
+    ranges = torch.zeros(tokens, 2, dtype=torch.int64)
+    ranges[-own:] = last_queries(own, own) + tokens - own
+    results = [t[-own:] for t in step(big, key_ranges=ranges)]
+    torch.testing.assert_close(results, step(small), atol=0.03, rtol=0.02)
