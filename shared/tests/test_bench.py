@@ -24,8 +24,16 @@ def test_report(tmp_path):
     assert text.endswith("| small | ours | 0.500 |\n|  | peer | 123 |\n<!-- /speed -->\nend")
     assert json.loads(stored.read_text()) == RESULTS
     assert stored.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
-    with pytest.raises(ValueError, match="another set-up"):
-        report.write_report({"environment": {"gpu": "B"}, "suites": {}}, stored, "speed", "ms")
+
+    (tmp_path / "README.md").write_text(f"{text}\n<!-- more -->\n<!-- /more -->")
+    for suite in ("more", "speed"):
+        report.write_report(
+            {"environment": {"gpu": "B"}, "suites": {suite: ROWS}}, stored, "speed", "ms"
+        )
+        text = (tmp_path / "README.md").read_text()
+        assert ("Measured on A card" in text) == (suite == "more")
+        assert text.endswith("Measured on B.\n<!-- /more -->") == (suite == "more")
+        assert text.count("Measured on B.") == 1
 
 
 @pytest.mark.parametrize("factor", [1.1, float("nan")])

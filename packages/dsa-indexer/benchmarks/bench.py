@@ -11,6 +11,8 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
+from decoding import decoding
+
 from dsa_indexer_kernels import indexer_bwd_interface, indexer_kl_loss, indexer_topk, reference
 from dsa_indexer_kernels._shared.dev import bench
 from dsa_indexer_kernels._shared.dev.testing import random_indices
@@ -106,7 +108,10 @@ def training() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    suites = {"selection": selection, "training": training}
+    suites = {"selection": selection, "training": training, "decoding": decoding}
     bench.main(
-        __file__, suites, ("selection", "ms"), ["triton", "tilelang", "nvidia-cudnn-frontend"]
+        __file__,
+        suites,
+        ("selection", "ms"),
+        ["triton", "tilelang", "nvidia-cudnn-frontend", "tokenspeed-deepgemm"],
     )

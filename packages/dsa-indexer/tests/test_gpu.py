@@ -121,5 +121,5 @@ def test_a_gpu_other_than_the_current_one():
 
 def test_sanitizer_finds_no_bad_access(sanitize):
     assert "ERROR SUMMARY: 0 errors" in sanitize(
-        "indexer_|plan_tiles|score_kernel|sort_indices|(loss|spread)_kernel|dense_"
+        "indexer_|plan_tiles|score_kernel|sort_indices|(loss|spread)_kernel|dense_|write_keys"
     )

@@ -10,9 +10,11 @@ from dsa_indexer_kernels._shared.accuracy import get_err_ratio
 from dsa_indexer_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT
 from dsa_indexer_kernels._shared.offsets import prepare_key_ranges
 from dsa_indexer_kernels._shared.runtime.dispatch import interpreting
+from dsa_indexer_kernels.decode import testing as decode_testing
 from dsa_indexer_kernels.testing import make_inputs, random_target
 
 kernels = pytest.importorskip("dsa_indexer_kernels.kernels")
+decode = pytest.importorskip("dsa_indexer_kernels.decode.kernels")
 compiling = pytest.importorskip("dsa_indexer_kernels._shared.dev.compiling")
 tilelang_tools = pytest.importorskip("dsa_indexer_kernels._shared.gathering.compiling")
 
@@ -53,8 +55,35 @@ def test_new_lengths_compile_nothing():
     assert (len(sizes), len({kernel.key for kernel in compiled})) == (3, 5)
 
 
+def launch_decode(tokens, pages, topk, fp8=True, heads=64, dim=128):
+    x = decode_testing.make_inputs([1] * tokens, heads, dim, fp8=fp8, dtype=torch.bfloat16)
+    decode.write(x.cache, x.q[:, 0], x.lengths, True)
+    q, q_scale = reference.quantize(x.q) if fp8 else (x.q, None)
+    table = x.page_table.expand(-1, pages)
+    decode.topk(q, x.weights, q_scale, x.cache, table, x.lengths, x.lengths, topk, 0.1)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(("arch", "heads", "dim"), [(90, 64, 128), (80, 128, 256), (100, 16, 128)])
+def test_the_decoding_kernels_compile_and_fit(arch, heads, dim, monkeypatch):
+    if not tilelang_tools.has_compiler():
+        pytest.skip("needs nvcc")
+    monkeypatch.setattr(decode.config, "select_parts", lambda *sizes: 3)
+    with tilelang_tools.compile_only(arch) as sizes, compiling.compile_only(arch) as compiled:
+        launch_decode(2, 4, 8, arch > 80, heads, dim)
+    assert (len(sizes), len(compiled)) == (2, 2)
+    assert max(c.shared_bytes for c in compiled) <= SHARED_MEMORY_LIMIT[arch]
+
+
+def test_new_batches_compile_no_decoding_kernel():
+    with tilelang_tools.compile_only(90, False) as sizes, compiling.compile_only(90) as compiled:
+        for batch in ((1, 1, 1), (16, 512, 2048), (7, 33, 50)):
+            launch_decode(*batch)
+    assert (len(sizes), len({kernel.key for kernel in compiled})) == (1, 2)
+
+
 def test_in_the_interpreter(run_pytest):
-    assert "4 passed" in run_pytest("-m", "interpreted", TRITON_INTERPRET="1")
+    assert "6 passed" in run_pytest("-m", "interpreted", TRITON_INTERPRET="1")
 
 
 @pytest.mark.interpreted
@@ -104,3 +133,25 @@ def test_the_dense_kernels(every_key, monkeypatch):
         pairs = kernels.dense.backward_of_slots(*arguments), reference.backward(*arguments)
     for result, expected in zip(*pairs, strict=True):
         assert get_err_ratio(result, expected) < torch.finfo(q.dtype).eps
+
+
+@pytest.mark.interpreted
+@pytest.mark.skipif(not interpreting(), reason="runs in the interpreter")
+@pytest.mark.parametrize("page_size", [24, 128])
+def test_the_paged_scores(page_size):
+    x = decode_testing.make_inputs(
+        [300, 0], 5, 40, fp8=False, page_size=page_size, dtype=torch.half
+    )
+    x.page_table[0, 1] = -1
+    index, slots = decode_testing.reference.visible_keys(x.cache, x.page_table[0], 300)
+    k = torch.randn(len(slots), 40).half()
+    decode.write(x.cache, k, slots, False)
+    rows = decode.score.Rows(torch.ones(2, 384).int(), torch.zeros(2, 2).int())
+    decode.score.score(*x[:2], None, *x[2:], None, 0.1, range(2), rows, 1)
+    assert rows.seen.tolist() == [[0, 300], [1, 0]]
+    expected = reference.dense_scores(x.q[:1].float(), x.weights[:1], k.float(), 0.1)
+    keys = rows.scores[:1, index]
+    torch.testing.assert_close(
+        torch.where(keys < 0, keys ^ -(2**31), ~keys).view(torch.float32), expected
+    )
+    assert not rows.scores[0, page_size : 2 * page_size].any()

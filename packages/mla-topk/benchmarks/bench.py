@@ -11,9 +11,11 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
+from decoding import decoding
+
 from mla_topk_kernels import attention_target, reference, sparse_mla, topk_attn
 from mla_topk_kernels._shared.dev import bench
-from mla_topk_kernels._shared.dev.testing import capture, random_indices
+from mla_topk_kernels._shared.dev.testing import random_indices
 from mla_topk_kernels._shared.figures import Row
 from mla_topk_kernels._shared.offsets import prepare_key_ranges
 from mla_topk_kernels.per_head import reference as per_head_reference
@@ -146,24 +148,12 @@ def forms() -> Iterator[Row]:
         yield compare_forms(8192, 32, 8, dim, dim)
 
 
-def time_decode(queries: int, cache: int, heads: int) -> float:
-    """Time one graph-replayed step, in which each query has a cache of its own."""
-    q = torch.randn(queries, heads, DIM, dtype=torch.bfloat16, device="cuda")
-    kv = q.new_empty(queries * cache, DIM).normal_()
-    indices = random_indices(torch.full((queries,), cache, device="cuda"), TOPK)
-    ranges = (torch.arange(queries + 1, device="cuda").unfold(0, 2, 1) * cache).int().contiguous()
-    expected = reference.forward(q, kv, indices, ranges, None, DIM_V, SCALE)[:2]
-    bench.check("decode", sparse_mla(q, kv, indices, key_ranges=ranges), expected)
-    return bench.median_ms(capture(lambda: sparse_mla(q, kv, indices, key_ranges=ranges)).replay)
-
-
-def decoding() -> Iterator[Row]:
-    for heads in (16, 64, 128):
-        ms = time_decode(64, 32768, heads)
-        yield {"case": f"H={heads}", "step µs": ms * 1e3, "GB/s": 64 * TOPK * DIM * 2 / ms / 1e6}
-
-
 if __name__ == "__main__":
     suites = {"forms": forms, "training": training, "decoding": decoding}
     plotted = ("training", "forward + backward ms")
-    bench.main(__file__, suites, plotted, ["triton", "tilelang", "nvidia-cudnn-frontend"])
+    bench.main(
+        __file__,
+        suites,
+        plotted,
+        ["triton", "tilelang", "nvidia-cudnn-frontend", "tokenspeed-flashmla"],
+    )

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from mla_topk_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT, subprocess_env
+from mla_topk_kernels.decode import testing as decode_testing
 from mla_topk_kernels.per_head import testing as per_head_testing
 from mla_topk_kernels.testing import make_inputs
 
@@ -14,6 +15,7 @@ kernels = pytest.importorskip("mla_topk_kernels.kernels")
 tilelang_tools = pytest.importorskip("mla_topk_kernels._shared.gathering.compiling")
 compiling = pytest.importorskip("mla_topk_kernels._shared.dev.compiling")
 per_head = pytest.importorskip("mla_topk_kernels.per_head.kernels")
+decode = pytest.importorskip("mla_topk_kernels.decode.kernels")
 sweep = pytest.importorskip("mla_topk_kernels._shared.gathering.sweep")
 
 
@@ -116,6 +118,34 @@ def test_new_lengths_and_head_counts_compile_no_per_head_kernel():
         for tokens, heads in ((1, 1), (77, 3), (1024, 16)):
             launch_per_head(tokens, tokens, heads, heads, 128, 128)
     assert {kernel.key for kernel in compiled} == first
+
+
+def launch_decode(tokens, heads, topk, splits, fp8=True):
+    q, cache, slots = decode_testing.make_inputs(tokens, heads, topk, fp8=fp8, dtype=torch.bfloat16)
+    decode.write(cache, q[:, 0], slots[:, 0])
+    decode.decode(q, cache, slots, None, 512, 0.1, splits)
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(("arch", "fp8"), [(90, True), (80, True), (100, False)])
+def test_the_decoding_kernels_compile_and_fit(compiler_log, arch, fp8):
+    with tilelang_tools.compile_only(arch) as sizes, compiling.compile_only(arch) as compiled:
+        launch_decode(2, 64, 128, 2, fp8)
+    assert len(sizes) + len(compiled) == 3
+    assert max(*sizes.values(), *(c.shared_bytes for c in compiled)) <= SHARED_MEMORY_LIMIT[arch]
+    reports = [text for text in compiler_log if "ptxas info" in text]
+    assert all(" 0 bytes stack frame" in text and "serialized" not in text for text in reports)
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_new_batches_compile_no_decoding_kernel(arch):
+    with (
+        tilelang_tools.compile_only(arch, False) as sizes,
+        compiling.compile_only(arch) as compiled,
+    ):
+        for batch in ((1, 1, 65, 2), (16, 16, 2048, 32), (7, 128, 333, 5)):
+            launch_decode(*batch)
+    assert len(sizes) + len({kernel.key for kernel in compiled}) == 3
 
 
 def test_in_the_interpreter(run_pytest):

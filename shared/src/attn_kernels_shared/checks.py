@@ -195,3 +195,30 @@ def with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
     if scale > 0:
         return q, scale
     return (-q, -scale) if scale else (0 * q, 1.0)
+
+
+def check_cache(cache: Tensor, like: Tensor, name: str) -> None:
+    """Require a paged cache that can be read and written in place, on the device of `like`."""
+    check_shape("cache", cache, "pages page_size width")
+    check_dtype("cache", cache, (*(HALF_DTYPES if cache.is_cuda else FLOAT_DTYPES), torch.uint8))
+    check_same_device(**{name: like, "cache": cache})
+    if not cache.is_contiguous():
+        raise ValueError(f"cache must be contiguous, got strides {cache.stride()}")
+    if cache.shape[1] == 0 or cache.shape[0] * cache.shape[1] >= 2**31:
+        raise ValueError(
+            f"cache needs a page size above 0, and under 2^31 slots, got {list(cache.shape)}"
+        )
+
+
+def check_aligned(name: str, x: Tensor) -> None:
+    """Require an address that kernels can read 16 bytes at a time, where a copy will not do."""
+    if x.data_ptr() % 16:
+        raise ValueError(f"{name} must be aligned to 16 bytes, got address {x.data_ptr():#x}")
+
+
+def prepare_index_tensor(name: str, x: Tensor, layout: str, like: Tensor, **sizes: int) -> Tensor:
+    """Check slots, lengths or pages that go with `like`, and return them as int32."""
+    check_shape(name, x, layout, **sizes)
+    if x.device != like.device:
+        raise ValueError(f"{name} must be on the cache's device, {like.device}, got {x.device}")
+    return prepare_indices(name, x)

@@ -7,18 +7,31 @@ from ._shared import checks
 from ._shared.offsets import prepare_key_ranges, with_a_row
 
 MAX_HEADS = 128
+MAX_TOPK = 8192  # the chosen keys wait in shared memory
 
 
-def check_shapes(q: Tensor, weights: Tensor, k: Tensor) -> None:
+def check_queries(q: Tensor, weights: Tensor) -> None:
     checks.check_shape("q", q, "T H D")
-    tokens, heads, dim = q.shape
+    tokens, heads, _ = q.shape
     checks.check_shape("weights", weights, "T H", T=tokens, H=heads)
-    checks.check_shape("k", k, "S D", D=dim)
     checks.check_dtype("weights", weights, checks.FLOAT_DTYPES)
-    checks.check_same_device(q=q, weights=weights, k=k)
+    checks.check_same_device(q=q, weights=weights)
     checks.check_head_size("q", q)
     if heads == 0 or (q.is_cuda and heads > MAX_HEADS):
         raise ValueError(f"q must have from 1 to {MAX_HEADS} heads, got {heads}")
+
+
+def check_shapes(q: Tensor, weights: Tensor, k: Tensor) -> None:
+    check_queries(q, weights)
+    checks.check_shape("k", k, "S D", D=q.shape[2])
+    checks.check_same_device(q=q, k=k)
+
+
+def check_topk(topk: int, q: Tensor) -> int:
+    topk = checks.check_integer("topk", topk, least=0)
+    if q.is_cuda and topk > MAX_TOPK:
+        raise ValueError(f"topk must be at most {MAX_TOPK} on CUDA, got {topk}")
+    return topk
 
 
 def prepare(

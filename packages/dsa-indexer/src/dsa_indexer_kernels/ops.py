@@ -7,8 +7,7 @@ from . import inputs, library
 from ._shared import checks
 from ._shared.offsets import prepare_key_ranges, prepare_slots
 from ._shared.runtime.sharding import over_heads
-
-MAX_TOPK = 8192  # the chosen keys wait in shared memory
+from .inputs import MAX_TOPK as MAX_TOPK
 
 
 @torch.no_grad()
@@ -87,9 +86,7 @@ def indexer_topk(
             ranges. Offsets that fall or overshoot raise on the CPU and trip an assertion on CUDA.
     """
     inputs.check_shapes(q, weights, k)
-    topk = checks.check_integer("topk", topk, least=0)
-    if q.is_cuda and topk > MAX_TOPK:
-        raise ValueError(f"topk must be at most {MAX_TOPK} on CUDA, got {topk}")
+    topk = inputs.check_topk(topk, q)
     inputs.check_scale_fmt(scale_fmt)
 
     if q_scale is None and k_scale is None:

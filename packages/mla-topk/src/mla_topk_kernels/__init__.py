@@ -1,7 +1,13 @@
 """The attention side of DeepSeek Sparse Attention for PyTorch, tuned for Hopper."""
 
 from ._shared.offsets import causal_key_ranges
-from .compat import flash_mla_sparse_fwd, sparse_mla_topk_reducesum_interface
+from .compat import (
+    flash_mla_sparse_fwd,
+    flash_mla_with_kvcache,
+    get_mla_metadata,
+    sparse_mla_topk_reducesum_interface,
+)
+from .decode.ops import sparse_mla_decode, write_latents
 from .layers import MLAConfig, SparseMLA
 from .ops import attention_target, dense_attention_target, sparse_mla
 from .per_head.ops import topk_attn, topk_attn_target
@@ -15,8 +21,12 @@ __all__ = [
     "causal_key_ranges",
     "dense_attention_target",
     "flash_mla_sparse_fwd",
+    "flash_mla_with_kvcache",
+    "get_mla_metadata",
     "sparse_mla",
+    "sparse_mla_decode",
     "sparse_mla_topk_reducesum_interface",
     "topk_attn",
     "topk_attn_target",
+    "write_latents",
 ]

@@ -1,12 +1,14 @@
 """The calls of the code that this package replaces, with their conventions."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from . import library
 from ._shared import checks
+from .decode.ops import sparse_mla_decode
 from .ops import attention_target, prepare_forward
 
 
@@ -21,6 +23,17 @@ def sparse_mla_topk_reducesum_interface(
     checks.check_shape("kv", kv, "T 1 D")
     checks.check_shape("topk_indices", topk_indices, "T 1 K")
     return attention_target(q, kv[:, 0], topk_indices[:, 0], lse, offsets)[:, None]
+
+
+def _cut_at(topk_length: Tensor | None, indices: Tensor) -> Tensor:
+    """Ignore each `[T,n,K]` row's slots from its length on."""
+    if topk_length is None:
+        return indices
+    checks.check_shape("topk_length", topk_length, "T", T=indices.shape[0])
+    checks.check_dtype("topk_length", topk_length, checks.INDEX_DTYPES)
+    checks.check_same_device(indices=indices, topk_length=topk_length)
+    slots = torch.arange(indices.shape[2], device=indices.device)
+    return torch.where(slots < topk_length[:, None, None], indices, -1)
 
 
 def flash_mla_sparse_fwd(
@@ -50,15 +63,74 @@ def flash_mla_sparse_fwd(
     checks.check_shape("q", q, "T H D")
     checks.check_shape("kv", kv, "S 1 D")
     checks.check_shape("indices", indices, "T 1 K", T=q.shape[0])
-    indices = indices[:, 0]
-    if topk_length is not None:
-        checks.check_shape("topk_length", topk_length, "T", T=q.shape[0])
-        checks.check_dtype("topk_length", topk_length, checks.INDEX_DTYPES)
-        checks.check_same_device(indices=indices, topk_length=topk_length)
-        slots = torch.arange(indices.shape[1], device=indices.device)
-        indices = torch.where(slots < topk_length[:, None], indices, -1)
+    indices = _cut_at(topk_length, indices)[:, 0]
     everything = (torch.arange(2, device=q.device) * kv.shape[0]).expand(q.shape[0], 2)
     out, _, lse, max_logits = library.forward(
         *prepare_forward(q, kv[:, 0], indices, None, everything, attn_sink, d_v, sm_scale)
     )
     return out, max_logits, lse.masked_fill(lse.isneginf(), math.inf)
+
+
+def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    """FlashMLA's schedule. These kernels need none, so it is empty whatever the arguments."""
+    return torch.empty(0, dtype=torch.int32, device="cpu"), None
+
+
+def flash_mla_with_kvcache(
+    q: Tensor,
+    k_cache: Tensor,
+    block_table: Tensor | None,
+    cache_seqlens: Tensor | None,
+    head_dim_v: int,
+    tile_scheduler_metadata: Any = None,
+    num_splits: Any = None,
+    softmax_scale: float | None = None,
+    causal: bool = False,
+    is_fp8_kvcache: bool = False,
+    indices: Tensor | None = None,
+    attn_sink: Tensor | None = None,
+    extra_k_cache: Tensor | None = None,
+    extra_indices_in_kvcache: Tensor | None = None,
+    topk_length: Tensor | None = None,
+    extra_topk_length: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """FlashMLA's sparse decoding.
+
+    Args:
+        q: `[B,n,H,D]`, with n tokens of each request.
+        k_cache: `[pages,page_size,1,656]` in any dtype of one byte, with `is_fp8_kvcache`.
+            Otherwise `[pages,page_size,1,D]` in q's dtype.
+        block_table, cache_seqlens, tile_scheduler_metadata, num_splits: Not read. The indices say
+            all that the result depends on.
+        head_dim_v: The value's width.
+        softmax_scale: Defaults to D^-½.
+        indices: `[B,n,K]` slots. One that is negative or past the cache is ignored.
+        attn_sink: `[H]`. It scales `out` only.
+        topk_length: `[B]`. A request's slots from this one on are ignored.
+
+    Returns:
+        `out` `[B,n,H,head_dim_v]`, and `lse` `[B,H,n]` in natural log, without the sink. For an
+        empty row they are 0 and +inf.
+
+    Raises:
+        ValueError: For dense or causal decoding, or a second cache.
+    """
+    if indices is None or causal:
+        raise ValueError("only sparse decoding is offered: give indices, and leave causal False")
+    if any(x is not None for x in (extra_k_cache, extra_indices_in_kvcache, extra_topk_length)):
+        raise ValueError("extra_k_cache and the other extra_ arguments must be None")
+    checks.check_shape("q", q, "B n H D")
+    checks.check_shape("k_cache", k_cache, "pages page_size 1 width")
+    checks.check_shape("indices", indices, "B n K", B=q.shape[0], n=q.shape[1])
+    if bool(is_fp8_kvcache) != (k_cache.itemsize == 1):
+        raise TypeError(f"is_fp8_kvcache={is_fp8_kvcache}, but k_cache is {k_cache.dtype}")
+    cache = k_cache[:, :, 0].view(torch.uint8) if is_fp8_kvcache else k_cache[:, :, 0]
+    slots = _cut_at(topk_length, indices).flatten(0, 1)
+    out, lse = sparse_mla_decode(
+        q.flatten(0, 1), cache, slots, dim_v=head_dim_v, sm_scale=softmax_scale
+    )
+    lse = lse.masked_fill(lse.isneginf(), math.inf)
+    if attn_sink is not None:
+        sink = checks.to_precise_dtype("attn_sink", attn_sink, "H", q, H=q.shape[2]).detach()
+        out *= torch.where(lse.isposinf(), 0, lse - sink).sigmoid()[..., None]
+    return out.unflatten(0, q.shape[:2]), lse.unflatten(0, q.shape[:2]).transpose(1, 2)

@@ -101,7 +101,8 @@ class HashAttention(_SharedKeyAttention):
     def reset_parameters(self) -> None:
         """Draw fixed rotations anew, as a layer made on the meta device needs."""
         if self.rotations is not None:
-            self.rotations.copy_(random_rotations(*self.rotations.shape[:2], self.n_buckets))
+            heads, dim, _ = self.rotations.shape
+            self.rotations.copy_(random_rotations(heads, dim, self.n_buckets))
 
     def forward(
         self, x: Tensor, *, rotations: Tensor | None = None, cu_seqlens: Tensor | None = None

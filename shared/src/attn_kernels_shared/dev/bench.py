@@ -17,6 +17,7 @@ from ..accuracy import get_err_ratio
 from ..figures import Row
 from ..runtime.card import peak_mib
 from .report import write_report
+from .testing import capture
 
 _CACHE_BYTES = 256 * 2**20  # several times any GPU's L2
 
@@ -51,6 +52,16 @@ def medians_ms(*calls: Callable[[], object], budget_ms: float = 150) -> list[flo
 def median_ms(call: Callable[[], object], budget_ms: float = 150) -> float:
     """`medians_ms` for one call."""
     return medians_ms(call, budget_ms=budget_ms)[0]
+
+
+def replayed_us(*layers: Callable[[int], object], count: int = 8) -> list[float]:
+    """The median µs that each takes for a layer, when a CUDA graph calls it for `count` layers."""
+
+    def graph(layer: Callable[[int], object]) -> Callable[[], None]:
+        layer(0)
+        return capture(lambda: [layer(index) for index in range(count)]).replay
+
+    return [1e3 * ms / count for ms in medians_ms(*map(graph, layers), budget_ms=20)]
 
 
 def check(name: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:

@@ -18,14 +18,33 @@ def _side_by_side(rows: list[Row]) -> list[Row]:
     return list(merged.values())
 
 
+def _measured_on(environment: dict[str, str]) -> str:
+    versions = (v if k == "gpu" else f"{k} {v}" for k, v in environment.items())
+    return f"Measured on {', '.join(versions)}."
+
+
+def _merged(earlier: dict[str, Any], results: dict[str, Any]) -> dict[str, Any]:
+    """Replace the suites that ran. Those from another set-up than the first keep their own."""
+    suites, own = {**earlier["suites"], **results["suites"]}, earlier.get("elsewhere", {})
+    set_ups = [
+        results["environment"]
+        if name in results["suites"]
+        else own.get(name, earlier["environment"])
+        for name in suites
+    ]
+    elsewhere = {name: x for name, x in zip(suites, set_ups, strict=True) if x != set_ups[0]}
+    return {"environment": set_ups[0], "suites": suites, "elsewhere": elsewhere}
+
+
 def fill_readme(text: str, results: dict[str, Any], sweeps: Sequence[str] = ()) -> str:
     """Rewrite what stands between `<!-- NAME -->` and `<!-- /NAME -->`, for each suite's name."""
     blocks = {
         name: markdown_table(_side_by_side(rows) if name in sweeps else rows)
         for name, rows in results["suites"].items()
     }
-    versions = (v if k == "gpu" else f"{k} {v}" for k, v in results["environment"].items())
-    blocks["environment"] = f"Measured on {', '.join(versions)}."
+    for name, environment in results.get("elsewhere", {}).items():
+        blocks[name] += f"\n\n{_measured_on(environment)}"
+    blocks["environment"] = _measured_on(results["environment"])
     for name, block in blocks.items():
         span = re.search(f"<!-- {name} -->\n(.*?)<!-- /{name} -->", text, re.DOTALL)
         if span is None:
@@ -47,16 +66,16 @@ def write_report(
     `column` is plotted as bars for `suite`, and as curves for the suites named in `sweeps`.
     """
     if stored.exists():
-        earlier = json.loads(stored.read_text())
-        missing = set(earlier["suites"]) - set(results["suites"])
-        if missing and earlier["environment"] != results["environment"]:
-            raise ValueError(f"results from another set-up must cover {sorted(missing)} too")
-        results = {**results, "suites": {**earlier["suites"], **results["suites"]}}
+        results = _merged(json.loads(stored.read_text()), results)
     readme = stored.parents[1] / page
     readme.write_text(fill_readme(readme.read_text("utf-8"), results, sweeps), "utf-8")
     stored.write_text(json.dumps(results, indent=1) + "\n")
-    gpu = results["environment"]["gpu"]
-    plot(results["suites"][suite], column, gpu, stored.with_suffix(".png"))
+
+    def gpu(name: str) -> str:
+        return str(results.get("elsewhere", {}).get(name, results["environment"])["gpu"])
+
+    plot(results["suites"][suite], column, gpu(suite), stored.with_suffix(".png"))
     if sweeps:
         swept = {name: results["suites"][name] for name in sweeps}
-        plot_curves(swept, column, gpu, stored.with_name("sweeps.png"))
+        cards = " and ".join(dict.fromkeys(map(gpu, sweeps)))
+        plot_curves(swept, column, cards, stored.with_name("sweeps.png"))

@@ -24,7 +24,7 @@ from .queries import Queries
 from .registers import finite, product_layout
 from .score import score, score_slope
 from .sums import add_to_sums
-from .walk import Walk, position
+from .walk import AnyWalk, position
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def differentiate(
     grad_k: tl.tensor,
     grad_v: tl.tensor,
     queries: Queries,
-    walk: Walk,
+    walk: AnyWalk,
     log2_scale: tl.tensor,
     TILING: tl.constexpr,
     softcap: tl.tensor = None,
@@ -102,7 +102,7 @@ def _in_triton(
     grad_k: tl.tuple,
     grad_v: tl.tensor,
     queries: Queries,
-    walk: Walk,
+    walk: AnyWalk,
     log2_scale: tl.tensor,
     scoring: Scoring,
     TILING: tl.constexpr,
@@ -178,7 +178,7 @@ def _in_gluon(
     grad_k: tl.tuple,
     grad_v: tl.tensor,
     queries: Queries,
-    walk: Walk,
+    walk: AnyWalk,
     log2_scale: tl.tensor,
     scoring: Scoring,
     TILING: tl.constexpr,

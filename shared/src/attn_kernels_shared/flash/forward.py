@@ -24,7 +24,7 @@ from . import ring
 from .mask import apply_mask, fetch_mask, needs_mask
 from .registers import finite, nan_where_spoilt, product_layout, zeros
 from .score import score
-from .walk import Walk, position
+from .walk import AnyWalk, position
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def attend(
     v_desc: tl.tensor_descriptor,
     batch: tl.tensor,
     kv_head: tl.tensor,
-    walk: Walk,
+    walk: AnyWalk,
     log2_scale: tl.tensor,
     TILING: tl.constexpr,
     softcap: tl.tensor = None,
@@ -64,7 +64,7 @@ def _mended(k: tl.tensor, v: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def _in_triton(
     q: tl.tuple,
     source: tl.tuple,
-    walk: Walk,
+    walk: AnyWalk,
     log2_scale: tl.tensor,
     scoring: Scoring,
     TILING: tl.constexpr,
@@ -111,7 +111,7 @@ def _fill(
 
 
 @gluon.jit
-def _start(rings: tl.tuple, source: tl.tuple, walk: Walk, TILING: tl.constexpr) -> tl.tuple:
+def _start(rings: tl.tuple, source: tl.tuple, walk: AnyWalk, TILING: tl.constexpr) -> tl.tuple:
     """Open the stages, and start filling them with the walk's first tiles."""
     stages = rings[0], rings[1], ring.open_barriers(TILING)
     for early in gl.static_range(tl.constexpr(TILING.stages)):
@@ -123,7 +123,7 @@ def _start(rings: tl.tuple, source: tl.tuple, walk: Walk, TILING: tl.constexpr) 
 def _in_gluon(
     q: tl.tuple,
     source: tl.tuple,
-    walk: Walk,
+    walk: AnyWalk,
     log2_scale: tl.tensor,
     scoring: Scoring,
     TILING: tl.constexpr,
@@ -152,7 +152,7 @@ def _pass(
     queries: tl.tuple,
     stages: tl.tuple,
     source: tl.tuple,
-    walk: Walk,
+    walk: AnyWalk,
     log2_scale: tl.tensor,
     scoring: Scoring,
     TILING: tl.constexpr,

@@ -4,11 +4,11 @@ import triton
 import triton.language as tl
 
 from .marks import is_marked, load_marks
-from .walk import Walk, is_ragged, masked, visible
+from .walk import AnyWalk, is_ragged, masked, visible
 
 
 @triton.jit
-def fetch_mask(walk: Walk, step: tl.tensor, first: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
+def fetch_mask(walk: AnyWalk, step: tl.tensor, first: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
     """Start loading what the other two need for a step, whose tile starts at token `first`."""
     if TILING.marked:
         entry = tl.load(walk.entries_ptr + step)

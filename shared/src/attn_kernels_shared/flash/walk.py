@@ -1,6 +1,6 @@
 """Which tiles of the other side a program's rows meet, and which pairs in them count."""
 
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -17,6 +17,13 @@ class Walk(NamedTuple):
     end: tl.tensor
     common_start: tl.tensor  # every row sees these, so tiles within them need no mask
     common_end: tl.tensor
+
+
+# A `Walk`, or a `Marked` if the tiling says so. Triton would refuse a union in an annotation.
+if TYPE_CHECKING:
+    AnyWalk = Any
+else:
+    AnyWalk = Walk
 
 
 @triton.jit
@@ -47,7 +54,7 @@ def listed(
 
 
 @triton.jit
-def position(walk: Walk, step: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+def position(walk: AnyWalk, step: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
     """The first token of a step's tile. A step past the last gives any value."""
     if TILING.marked:
         return (tl.load(walk.entries_ptr + step, step < walk.steps, 0) >> 1) * TILING.step

@@ -197,7 +197,9 @@ def dense_backward_kernel(
     TILING: tl.constexpr,
 ) -> None:
     block = 2 * (tl.num_programs(0) - 1 - tl.program_id(0))  # the longest rows start first
-    q, gains, start, end = (), (), width, 0
+    q: tl.tuple = ()
+    gains: tl.tuple = ()
+    start, end = width, 0
     for i in tl.static_range(2):
         token, row, real = _own(block + i, tokens, heads, HEADS, TILING)
         starts = tl.load(ranges_ptr + 2 * token, real, 0)

@@ -16,6 +16,27 @@ from .config import power_of_two, tile_channels
 _ROWS = 64
 
 
+@triton.jit
+def rotate_and_round(
+    x: tl.tensor, ROTATED: tl.constexpr, UE8M0: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Give a zero-padded tile's rows in e4m3, and their scales. Only `ROTATED` channels count."""
+    channels = tl.arange(0, x.shape[1])
+    parity = channels[:, None] & channels[None, :]
+    for level in tl.static_range(3):
+        parity ^= parity >> (4 >> level)
+    rotated = tl.dot(x, (1.0 - 2.0 * (parity & 1)).to(x.dtype)) * (ROTATED**-0.5)  # [rows, ROTATED]
+    if UE8M0:
+        rotated = rotated.to(tl.bfloat16).to(tl.float32)
+        scale = tl.div_rn(tl.maximum(tl.max(tl.abs(rotated), 1), 1e-4), 448.0)
+        # Up to a power of two: any bit of the mantissa carries into the exponent.
+        bits = (scale.to(tl.int32, bitcast=True) + 0x007FFFFF) & 0x7F800000
+        scale = bits.to(tl.float32, bitcast=True)
+    else:
+        scale = tl.maximum(tl.max(tl.abs(rotated), 1), 1e-30) / 448.0
+    return (rotated / scale[:, None]).to(tl.float8e4nv), scale
+
+
 @triton.jit(do_not_specialize=["count"])
 def quantize_kernel(
     x_ptr: tl.tensor,
@@ -31,19 +52,7 @@ def quantize_kernel(
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     channels, real = tl.arange(0, BLOCK_D), rows[:, None] < count
     x = tl.load(x_ptr + rows[:, None] * DIM + channels, real & (channels < DIM), 0.0)
-    parity = channels[:, None] & channels[None, :]
-    for level in tl.static_range(3):
-        parity ^= parity >> (4 >> level)
-    rotated = tl.dot(x, (1.0 - 2.0 * (parity & 1)).to(x.dtype)) * (ROTATED**-0.5)  # [rows, ROTATED]
-    if UE8M0:
-        rotated = rotated.to(tl.bfloat16).to(tl.float32)
-        scale = tl.div_rn(tl.maximum(tl.max(tl.abs(rotated), 1), 1e-4), 448.0)
-        # Up to a power of two: any bit of the mantissa carries into the exponent.
-        bits = (scale.to(tl.int32, bitcast=True) + 0x007FFFFF) & 0x7F800000
-        scale = bits.to(tl.float32, bitcast=True)
-    else:
-        scale = tl.maximum(tl.max(tl.abs(rotated), 1), 1e-30) / 448.0
-    rounded = (rotated / scale[:, None]).to(rounded_ptr.dtype.element_ty)
+    rounded, scale = rotate_and_round(x, ROTATED, UE8M0)
     tl.store(rounded_ptr + rows[:, None] * ROTATED + channels, rounded, real & (channels < ROTATED))
     tl.store(scale_ptr + rows, scale, rows < count)
 

@@ -1,6 +1,6 @@
 """Top-k selection: score a slab of queries into a reused buffer, then select in each row.
 
-One program owns one row. The algorithm is in `select.cuh`.
+One program owns one row. The algorithm is in `radix.cuh`.
 """
 
 from pathlib import Path
@@ -16,8 +16,17 @@ from .._shared.runtime.sizes import ceil_div
 from . import config
 from .score import score
 
-_SOURCE = Path(__file__).with_suffix(".cuh").read_text("utf-8")
 _THREADS, _WORKSPACE_WORDS = 256, 2048 + 32  # as in select.cuh
+
+
+def with_radix_search(source: Path, threads: int, per_thread: int, run: int) -> str:
+    """CUDA source, after `radix.cuh` and the constants that it needs."""
+    sizes = f"THREADS = {threads}, PER_THREAD = {per_thread}, RUN = {run}"
+    texts = (path.read_text("utf-8") for path in (Path(__file__).with_name("radix.cuh"), source))
+    return f"namespace selection {{ constexpr int {sizes}; }}\n{''.join(texts)}"
+
+
+_SOURCE = with_radix_search(Path(__file__).with_suffix(".cuh"), _THREADS, per_thread=16, run=4)
 
 
 def select_kernel(capacity: int) -> Any:

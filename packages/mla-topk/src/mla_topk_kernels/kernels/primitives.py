@@ -21,7 +21,7 @@ def sink_of(sink: Buffer, head: Expr) -> Expr:
     return T.if_then_else(head < sink.shape[0], sink[head], -T.infinity("float32"))
 
 
-def _logaddexp(a: Expr, b: Expr) -> Expr:
+def logaddexp(a: Expr, b: Expr) -> Expr:
     low, high = T.Select(a > b, b, a), T.Select(a > b, a, b)  # unlike `T.max`, these keep a NaN
     rest = T.log2(1 + T.exp2((low - high) * LOG2_E)) / LOG2_E
     return T.Select(low == -T.infinity("float32"), high, high + rest)
@@ -50,7 +50,7 @@ def store_statistics(
     """
     if head < lse.shape[1]:
         of_keys = (shift + T.log2(row_sum)) / LOG2_E
-        lse[T.int64(token), head] = _logaddexp(of_keys, sink)
+        lse[T.int64(token), head] = logaddexp(of_keys, sink)
         keys_lse[T.int64(token), head] = of_keys
         max_logits[T.int64(token), head] = T.if_then_else(
             row_sum == 0, -T.infinity("float32"), row_max / LOG2_E

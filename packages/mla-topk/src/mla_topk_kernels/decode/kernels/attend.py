@@ -1,0 +1,137 @@
+"""Decoding for any size and GPU, and the launcher of both kernels.
+
+One program owns 16 heads of one query, and one split of its slots. The first 512 channels are one
+tile, which also holds the values, and any others are a second.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..._shared.checks import check_aligned
+from ..._shared.gathering import compiling as tools
+from ..._shared.gathering.compiling import dtype_name, packed, rows_packed
+from ..._shared.runtime.sizes import ceil_div, padded_dim
+from ..._shared.triton_tools.softmax import LOG2_E, NO_SCORE, softmax_step
+from . import config
+from .attend_hopper import HEADS, decode_hopper_kernel
+from .merge import Parts, merge
+from .rows import ROTARY, ROW_BYTES, VALUES, load_rows
+
+_TILE = tl.constexpr(config.TILE)
+
+
+@triton.jit
+def _load_plain(
+    row_ptrs: tl.tensor, valid: tl.tensor, DIM: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Both tiles of some rows."""
+    first, rest = tl.arange(0, WIDTH)[None, :], VALUES + tl.arange(0, ROTARY)[None, :]
+    rows, valid = row_ptrs[:, None], valid[:, None]
+    return (
+        tl.load(rows + first, valid & (first < DIM), 0.0),
+        tl.load(rows + rest, valid & (rest < DIM), 0.0),
+    )
+
+
+@triton.jit(
+    do_not_specialize=["heads", "topk", "stride", "capacity", "splits"],
+    do_not_specialize_on_alignment=["slots_ptr"],
+)
+def decode_kernel(
+    q_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    parts: Parts,
+    heads: tl.tensor,
+    topk: tl.tensor,
+    stride: tl.tensor,
+    capacity: tl.tensor,
+    splits: tl.tensor,
+    log2_scale: tl.tensor,
+    DIM: tl.constexpr,
+    DIM_V: tl.constexpr,
+    WIDTH: tl.constexpr,
+    HEADS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    blocks = tl.cdiv(heads, HEADS)
+    row, head = tl.program_id(0) // blocks, tl.program_id(0) % blocks * HEADS + tl.arange(0, HEADS)
+    token, split = (row // splits).to(tl.int64), row % splits
+    q, q_rest = _load_plain(q_ptr + (token * heads + head) * DIM, head < heads, DIM, WIDTH)
+
+    row_max, row_sum = tl.full([HEADS], NO_SCORE, tl.float32), tl.zeros([HEADS], tl.float32)
+    total = tl.zeros([HEADS, WIDTH], tl.float32)
+    for tile in range(split * _TILE, topk, splits * _TILE):
+        for first in range(tile, tile + _TILE, KEYS):
+            place = first + tl.arange(0, KEYS)
+            slot = tl.load(slots_ptr + token * stride + place, place < topk, -1).to(tl.int64)
+            valid = (slot >= 0) & (slot < capacity)
+            if tl.max(valid.to(tl.int32)) > 0:
+                if cache_ptr.dtype.element_ty == tl.uint8:
+                    exact, exact_rest = load_rows(cache_ptr + slot * ROW_BYTES, valid)
+                    kv, kv_rest = exact.to(q.dtype), exact_rest.to(q.dtype)
+                else:
+                    kv, kv_rest = _load_plain(cache_ptr + slot * DIM, valid, DIM, WIDTH)
+                products = tl.dot(q, kv.T)  # [HEADS, KEYS]
+                if DIM > VALUES:
+                    products = tl.dot(q_rest, kv_rest.T, products)
+                products = tl.where(valid[None, :], products, -float("inf"))
+                p, decay, row_max, row_sum = softmax_step(products, log2_scale, row_max, row_sum)
+                total = tl.dot(p.to(q.dtype), kv, total * decay[:, None])
+
+    own, channel = row.to(tl.int64) * heads + head, tl.arange(0, WIDTH)[None, :]
+    out = total / tl.where(row_sum == 0, 1.0, row_sum)[:, None]
+    stored = (head < heads)[:, None] & (channel < DIM_V)
+    tl.store(parts.out + own[:, None] * DIM_V + channel, out, stored)
+    tl.store(parts.shift + own, row_max * log2_scale, head < heads)
+    tl.store(parts.total + own, row_sum, head < heads)
+
+
+def decode(
+    q: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    sink: Tensor | None,
+    dim_v: int,
+    scale: float,
+    num_splits: int | None,
+) -> tuple[Tensor, Tensor]:
+    """Launch the attention, and the merge if it needs one. See `reference.decode`."""
+    check_aligned("cache", cache)
+    (tokens, heads, dim), on_hopper = q.shape, config.fits_hopper_kernel(q, cache, dim_v)
+    at_once = HEADS if on_hopper else config.PORTABLE_HEADS
+    splits = config.splits_for(q, slots.shape[1], at_once, num_splits)
+    shift, total, lse = (q.new_empty(tokens * splits, heads, dtype=torch.float32) for _ in range(3))
+    parts = Parts(q.new_empty(tokens * splits, heads, dim_v), shift, total)
+    q, rows, slots = packed(q), cache.detach().flatten(0, 1), rows_packed(slots)
+    no_sink = lse.new_empty(0)
+    sink = no_sink if sink is None else packed(sink)
+    if on_hopper:
+        sizes = dtype_name(q), dim, cache.dtype == torch.uint8
+        kernel = tools.build(decode_hopper_kernel, tools.gpu_of(q), *sizes, own_barriers=True)
+        kernel(
+            q, rows, slots, sink if splits == 1 else no_sink, *parts, lse, splits, scale * LOG2_E
+        )
+        return (parts.out, lse) if splits == 1 else merge(parts, splits, sink)
+    decode_kernel[(tokens * splits * ceil_div(heads, at_once),)](
+        q_ptr=q,
+        cache_ptr=rows,
+        slots_ptr=slots,
+        parts=parts,
+        heads=heads,
+        topk=slots.shape[1],
+        stride=slots.stride(0),
+        capacity=len(rows),
+        splits=splits,
+        log2_scale=scale * LOG2_E,
+        DIM=dim,
+        DIM_V=dim_v,
+        WIDTH=padded_dim(min(dim, VALUES.value)),
+        HEADS=at_once,
+        KEYS=config.PORTABLE_KEYS,
+        num_warps=8,
+        num_stages=1,
+    )
+    return merge(parts, splits, sink)
