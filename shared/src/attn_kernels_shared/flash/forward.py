@@ -38,18 +38,22 @@ def attend(
     log2_scale: tl.tensor,
     TILING: tl.constexpr,
     softcap: tl.tensor = None,
+    ONE_PASS: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the fp32 output and lse, for q from `fetch`.
 
     If the tiling has a tail, q and `k_desc` are pairs. v must be finite even where it is masked,
     unless the walk is `Marked` and says that it is spoilt.
+
+    In Gluon, the guard against huge scores costs up to a tenth, so only a second pass has it, which
+    runs if the first needed it. `ONE_PASS` is for a kernel that has no registers to spare for that.
     """
     if TILING.tail_dim == 0:
         q, k_desc = (q,), (k_desc,)
     source = k_desc, v_desc, batch, kv_head
     scoring = Scoring(log2_scale * LN_2, softcap)
     if TILING.gluon:
-        return _in_gluon(q, source, walk, log2_scale, scoring, TILING)
+        return _in_gluon(q, source, walk, log2_scale, scoring, TILING, ONE_PASS)
     else:
         return _in_triton(q, source, walk, log2_scale, scoring, TILING)
 
@@ -127,17 +131,20 @@ def _in_gluon(
     log2_scale: tl.tensor,
     scoring: Scoring,
     TILING: tl.constexpr,
+    ONE_PASS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The guard against huge scores costs up to a tenth, so only a second pass has it."""
     rings = [ring.allocate(desc, TILING) for desc in source[0]], ring.allocate(source[1], TILING)
     stages = _start(rings, source, walk, TILING)
     queries = [ring.share(part) for part in q]
-    total, row_max, row_sum = _pass(queries, stages, source, walk, log2_scale, scoring, TILING)
-    if needed_guard(total, log2_scale, row_max):
-        stages = _start(rings, source, walk, TILING)
-        total, row_max, row_sum = _pass(
-            queries, stages, source, walk, log2_scale, scoring, TILING, GUARD=True
-        )
+    total, row_max, row_sum = _pass(
+        queries, stages, source, walk, log2_scale, scoring, TILING, GUARD=ONE_PASS
+    )
+    if not ONE_PASS:  # noqa: SIM102 (the outer condition is decided when compiling)
+        if needed_guard(total, log2_scale, row_max):
+            stages = _start(rings, source, walk, TILING)
+            total, row_max, row_sum = _pass(
+                queries, stages, source, walk, log2_scale, scoring, TILING, GUARD=True
+            )
     return normalise(total, log2_scale, row_max, row_sum)
 
 
@@ -156,7 +163,7 @@ def _pass(
     log2_scale: tl.tensor,
     scoring: Scoring,
     TILING: tl.constexpr,
-    GUARD: tl.constexpr = False,
+    GUARD: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     pairs: tl.constexpr = product_layout(TILING.step, TILING.warps)
     outputs: tl.constexpr = product_layout(TILING.values.width, TILING.warps)

@@ -58,12 +58,13 @@ def forward_kernel(
     base = (batch.to(tl.int64) * tokens + first) * heads + head
     branch = batches.to(tl.int64) * tokens * heads
     local_ptr = out_ptr if branches_ptr is None else branches_ptr
+    BOTH: tl.constexpr = LOCAL and lists_ptr is not None  # two passes of each branch would spill
 
     if LOCAL:
         queries = fetch_tile(q, batch, head, first, tokens, TILING)  # [queries, width]
         walk = window_walk(first, window, tokens, TILING)
         out, lse = flash.attend(
-            queries, k_desc, v_desc, batch, kv_head, walk, log2_scale, TILING, softcap
+            queries, k_desc, v_desc, batch, kv_head, walk, log2_scale, TILING, softcap, BOTH
         )
         row, valid = _locate(base, tokens - first, heads, TILING)
         if lse_ptr is not None:
@@ -77,7 +78,7 @@ def forward_kernel(
         end = tokens + 0 * flash.rows(TILING)
         chosen = flash.listed(lists_ptr + own * slots, count, end, tokens, TILING)
         out, lse = flash.attend(
-            queries, k_desc, v_desc, batch, kv_head, chosen, log2_scale, TILING, softcap
+            queries, k_desc, v_desc, batch, kv_head, chosen, log2_scale, TILING, softcap, BOTH
         )
         row, valid = _locate(base, tokens - first, heads, TILING)
 
