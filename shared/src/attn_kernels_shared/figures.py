@@ -61,8 +61,9 @@ def plot_curves(suites: dict[str, list[Row]], column: str, title: str, path: Pat
             own = [row for row in rows if row["implementation"] == name]
             axes.plot([row["case"] for row in own], [row[column] for row in own], "o-", label=name)
         axes.set(xlabel=suite, ylabel=column, ylim=0)
-        if max(row[column] for row in rows) > 20 * (least := min(row[column] for row in rows)):
-            axes.set(ylim=least / 2, yscale="log", ylabel=f"{column} (log scale)")
+        least, most = min(row[column] for row in rows), max(row[column] for row in rows)
+        if most > 20 * least:
+            axes.set(ylim=(least / 2, 2 * most), yscale="log", ylabel=f"{column} (log scale)")
         axes.grid(alpha=0.3)
         axes.legend(frameon=False)
     figure.suptitle(title)
