@@ -83,7 +83,8 @@ def add_test_session(project: Path) -> None:
             oldest = session.cache_dir.resolve() / f"{OLDEST_TRITON}-{sys.implementation.cache_tag}"
             if not oldest.exists():
                 session.install("--no-deps", f"--target={oldest}", OLDEST_TRITON)
-            pytest(session, project / "tests", "-m", "compiles", env={"PYTHONPATH": str(oldest)})
+            selected = "compiles and not tilelang"
+            pytest(session, project / "tests", "-m", selected, env={"PYTHONPATH": str(oldest)})
 
     test.__doc__ = f"Test {project.name} alone, installed from its wheel."
     nox.session(test, name=f"test-{project.name}")

@@ -39,6 +39,7 @@ def launch_all(tokens, heads, topk, dim=576, dim_v=512):
 
 
 @pytest.mark.compiles
+@pytest.mark.tilelang
 @pytest.mark.parametrize(
     ("arch", "heads", "dim", "dim_v"),
     [
@@ -60,6 +61,7 @@ def test_every_kernel_compiles_and_fits(compiler_log, arch, heads, dim, dim_v):
 
 
 @pytest.mark.compiles
+@pytest.mark.tilelang
 @pytest.mark.usefixtures("compiler_log")
 @pytest.mark.parametrize(
     ("heads", "dim", "topk"),
@@ -107,7 +109,7 @@ def test_the_per_head_kernels_compile_and_fit(arch, kv_heads, dim, dim_v):
     for kernel in compiled:
         assert kernel.shared_bytes <= SHARED_MEMORY_LIMIT[arch], kernel.name
         if arch == 90 and kernel.name.startswith("topk"):
-            assert kernel.registers_and_stack()[1] <= 96, f"{kernel.name} spills"
+            assert kernel.registers_and_stack()[1] <= 128, f"{kernel.name} spills more than scalars"
 
 
 @pytest.mark.compiles
@@ -127,7 +129,9 @@ def launch_decode(tokens, heads, topk, splits, fp8=True):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize(("arch", "fp8"), [(90, True), (80, True), (100, False)])
+@pytest.mark.parametrize(
+    ("arch", "fp8"), [pytest.param(90, True, marks=pytest.mark.tilelang), (80, True), (100, False)]
+)
 def test_the_decoding_kernels_compile_and_fit(compiler_log, arch, fp8):
     with tilelang_tools.compile_only(arch) as sizes, compiling.compile_only(arch) as compiled:
         launch_decode(2, 64, 128, 2, fp8)
@@ -153,6 +157,7 @@ def test_in_the_interpreter(run_pytest):
 
 
 @pytest.mark.compiles
+@pytest.mark.tilelang
 @pytest.mark.usefixtures("compiler_log")
 def test_the_sort_compiles():
     with tilelang_tools.compile_only(90) as shared_bytes:

@@ -72,8 +72,9 @@ def test_ragged_sequences(device, dtype, path, heads, kv_heads, dim, dim_v):
     x = make_inputs(tokens, heads, 37, dim, dim_v, kv_heads=kv_heads, dtype=dtype, device=device)
     x.indices[5] = -1
     x.indices[9, :3] = torch.tensor([2**31 - 1, -(2**31), 1000])
-    # The rule compares errors' sizes, which takes more than two or three numbers.
-    sink = torch.randn(heads, device=device) if heads > 16 else None
+    # The rule compares errors' sizes, which takes more than two or three numbers. Among few
+    # tokens, a small sink's gradient would come from the first rows alone.
+    sink = torch.randn(heads, device=device) + 3 * (tokens == 20) if heads > 16 else None
     assert_matches_definition(x, sink, offsets=torch.tensor([0, 3, 3, tokens - 4]))
 
 

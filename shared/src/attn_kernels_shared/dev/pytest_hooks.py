@@ -32,6 +32,7 @@ _MARKERS = (
     "gpu: needs a CUDA GPU",
     "interpreted: is also run through the Triton kernels, under TRITON_INTERPRET=1",
     "compiles: compiles kernels for GPUs that need not be there",
+    "tilelang: what it compiles is TileLang's, so it is not repeated for each Triton",
 )
 
 
