@@ -1,0 +1,1 @@
+../../shared/sdist_hook.py
