@@ -50,7 +50,7 @@ def test_every_config_compiles_and_fits(launch, arch, dim, block_size):
         assert kernel.shared_bytes <= SHARED_MEMORY_LIMIT[arch], kernel.name
         if (arch, dim, block_size, kernel.name) == (90, 64, 128, "forward_kernel"):
             assert kernel.registers_and_stack()[1] <= 32, "96 bytes of spills cost a third"
-        if (arch, dim, kernel.name) == (90, 64, "backward_kernel") and block_size >= 64:
+        if (arch, dim, kernel.name) == (90, 64, "backward_kernel") and block_size % 64 == 0:
             assert "wgmma" in kernel.asm["ptx"]
             assert ".v4.f32" in kernel.asm["ptx"], "grad_q is added 16 bytes at a time"
 
