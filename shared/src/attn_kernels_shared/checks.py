@@ -216,9 +216,8 @@ def check_aligned(name: str, x: Tensor) -> None:
         raise ValueError(f"{name} must be aligned to 16 bytes, got address {x.data_ptr():#x}")
 
 
-def prepare_index_tensor(name: str, x: Tensor, layout: str, like: Tensor, **sizes: int) -> Tensor:
-    """Check slots, lengths or pages that go with `like`, and return them as int32."""
+def prepare_index_tensor(name: str, x: Tensor, layout: str, cache: Tensor, **sizes: int) -> Tensor:
+    """Check slots, lengths or pages that go with a cache, and return them as int32."""
     check_shape(name, x, layout, **sizes)
-    if x.device != like.device:
-        raise ValueError(f"{name} must be on the cache's device, {like.device}, got {x.device}")
+    check_same_device(**{"cache": cache, name: x})
     return prepare_indices(name, x)

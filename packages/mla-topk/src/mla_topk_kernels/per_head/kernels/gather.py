@@ -14,7 +14,7 @@ from ..._shared.runtime.sizes import ceil_div
 from ..._shared.triton_tools.addressing import View, load_rows, row_pointers, store_rows, tile_width
 from ..._shared.triton_tools.softmax import LN_2, LOG2_E, NO_SCORE, normalise, softmax_step
 from . import config
-from .primitives import load_keys, load_range, log2_lse, view_of, with_sink
+from .primitives import adjacent_slots, load_keys, load_range, log2_lse, view_of, with_sink
 
 HEADS = tl.constexpr(config.GATHERED_HEADS)
 KEYS = tl.constexpr(config.GATHERED_KEYS)
@@ -190,7 +190,7 @@ def gather_target_kernel(
 def _common(
     q: Tensor, k: Tensor, indices: Tensor, key_ranges: Tensor, scale: float
 ) -> dict[str, Any]:
-    indices = indices if indices.stride(1) == 1 else indices.contiguous()
+    indices = adjacent_slots(indices)
     return {
         "q": view_of(q),
         "k": view_of(k),

@@ -19,7 +19,7 @@ from torch import Tensor
 from ..._shared import flash
 from ..._shared.runtime.sizes import ceil_div
 from . import config
-from .primitives import load_keys, load_range
+from .primitives import adjacent_slots, load_keys, load_range
 
 _EMPTY = tl.constexpr(-1)
 
@@ -144,8 +144,7 @@ def masks(
     """Give each slab of the queries, or of the keys, with its mask, which the next overwrites."""
     own, others = (keys, len(key_ranges)) if of_keys else (len(key_ranges), keys)
     columns, key_ranges = ceil_div(others, tiling.step), key_ranges.contiguous()
-    if indices is not None and indices.stride(1) != 1:
-        indices = indices.contiguous()
+    indices = None if indices is None else adjacent_slots(indices)
     slabs = list(config.slabs(own, 16 * columns + ceil_div(others, 8)))
     rows = ceil_div(len(slabs[0]), tiling.rows)
     shapes = (rows,), (rows, columns), (rows, columns, tiling.rows, 4)

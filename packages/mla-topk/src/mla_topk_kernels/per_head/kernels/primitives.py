@@ -13,6 +13,11 @@ def as_batch(x: Tensor) -> Tensor:
     return addressable(x[None])
 
 
+def adjacent_slots(indices: Tensor) -> Tensor:
+    """Indices may have any row stride. `rows_packed` says the same, but would import TileLang."""
+    return indices if indices.stride(1) == 1 else indices.contiguous()
+
+
 def view_of(x: Tensor) -> View:
     return view(as_batch(x))
 

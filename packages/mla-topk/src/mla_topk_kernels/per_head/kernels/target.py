@@ -16,7 +16,7 @@ from ..._shared.triton_tools.addressing import load_tile, tile_geometry
 from ..._shared.triton_tools.softmax import LOG2_E
 from ...reference import normalized
 from . import config, gather
-from .primitives import as_batch, load_keys, load_range, log2_lse
+from .primitives import adjacent_slots, as_batch, load_keys, load_range, log2_lse
 
 _BAND = tl.constexpr(8)  # rows of tiles that advance together, so that they share keys in L2
 
@@ -128,8 +128,7 @@ def target(
         key_ranges.contiguous(),
         lse.T.contiguous(),
     )
-    if indices is not None and indices.stride(1) != 1:
-        indices = indices.contiguous()
+    indices = None if indices is None else adjacent_slots(indices)
     columns = ceil_div(keys, tiles.keys)
     slabs = list(config.slabs(tokens, 4 * columns * tiles.keys))
     mass = lse.new_empty(len(slabs[0]), columns * tiles.keys)
