@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 import torch
 
-from mla_topk_kernels import MLAConfig, SparseMLA, layers
+from mla_topk_kernels import MLAConfig, SparseMLA, latent
 from mla_topk_kernels._shared.accuracy import assert_accurate
 from mla_topk_kernels._shared.dev.tiny_models import SIZES, trace_attention
 
@@ -55,7 +55,7 @@ def test_matches_transformers(model_type, options, dense):
 @pytest.mark.parametrize("dense", [False, True])
 @pytest.mark.parametrize(("form", "slab"), [("absorbed", 99), ("absorbed", 16), ("per_head", 16)])
 def test_one_call_gives_the_same_in_either_form(form, slab, dense, monkeypatch):
-    monkeypatch.setattr(layers, "slab_size", lambda heads: slab)
+    monkeypatch.setattr(latent, "slab_size", lambda heads: slab)
     layer, seen = trace("deepseek_v32", 8, attention_bias=True)
     x, offsets = seen.x.requires_grad_(), torch.tensor([0, 11, TOKENS])
     indices = None if dense else seen.indices
@@ -86,7 +86,7 @@ def test_one_call_gives_the_same_in_either_form(form, slab, dense, monkeypatch):
     ],
 )
 def test_the_form_follows_the_shapes(heads, tokens, max_seqlen, op):
-    spy = mock.patch.object(layers, op, wraps=getattr(layers, op))
+    spy = mock.patch.object(latent, op, wraps=getattr(latent, op))
     with torch.device("meta"), spy as called:
         inputs = (
             torch.empty(tokens, 7168),

@@ -8,6 +8,7 @@ from .compat import (
     sparse_mla_topk_reducesum_interface,
 )
 from .decode.ops import sparse_mla_decode, write_latents
+from .latent import latent_attn
 from .layers import MLAConfig, SparseMLA
 from .ops import attention_target, dense_attention_target, sparse_mla
 from .per_head.ops import topk_attn, topk_attn_target
@@ -23,6 +24,7 @@ __all__ = [
     "flash_mla_sparse_fwd",
     "flash_mla_with_kvcache",
     "get_mla_metadata",
+    "latent_attn",
     "sparse_mla",
     "sparse_mla_decode",
     "sparse_mla_topk_reducesum_interface",

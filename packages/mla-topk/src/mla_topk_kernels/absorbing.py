@@ -5,7 +5,10 @@ any but a plain `nn.Linear` is called on the rows of an identity matrix, which g
 and its gradients whatever the module holds.
 """
 
+from typing import NamedTuple
+
 import torch
+from einops import einsum
 from torch import Tensor, nn
 
 from ._shared import checks
@@ -44,3 +47,48 @@ def affine_map(name: str, module: nn.Module, inputs: Tensor) -> tuple[Tensor, Te
         message = f"{name} must be linear in its input to be absorbed: within {_TOLERANCE} of it"
         checks.check_values(~(error > _TOLERANCE), message, error)
     return weight, bias
+
+
+class UpProjection(NamedTuple):
+    """The maps from a latent to each head's key and value, `[H,size,rank]`, and any bias of both.
+
+    The key's bias adds the same to all of a query's scores, so the softmax does not see it.
+    """
+
+    to_keys: Tensor
+    to_values: Tensor
+    bias: Tensor | None
+
+    @classmethod
+    def of(cls, kv_b_proj: nn.Module, latents: Tensor, heads: int, plain: int) -> "UpProjection":
+        """Read a module that gives each head `plain` channels of key, and then its value."""
+        weight, bias = affine_map("kv_b_proj", kv_b_proj, latents)
+        if (
+            weight.shape[1] != latents.shape[1]
+            or len(weight) <= heads * plain
+            or len(weight) % heads
+        ):
+            raise ValueError(
+                f"kv_b_proj must map {latents.shape[1]} channels to a key of {plain} and a value "
+                f"for each of {heads} heads, got {weight.shape[1]} to {len(weight)}"
+            )
+        weight = weight.unflatten(0, (heads, -1))
+        return cls(
+            weight[:, :plain], weight[:, plain:], None if bias is None else bias.view(heads, -1)
+        )
+
+    def _biased(self, values: Tensor) -> Tensor:
+        return values if self.bias is None else values + self.bias[:, self.to_keys.shape[1] :]
+
+    def keys_and_values(self, latent: Tensor) -> tuple[Tensor, Tensor]:
+        """The per-head form's, `[S,H,size]` each."""
+        k, v = ((latent @ w.flatten(0, 1).T).unflatten(1, w.shape[:2]) for w in self[:2])
+        return k, self._biased(v)
+
+    def absorb(self, q_plain: Tensor, q_rotary: Tensor) -> Tensor:
+        """The absorbed form's q, which is multiplied by the latent itself."""
+        return torch.cat([einsum(q_plain, self.to_keys, "t h d, h d c -> t h c"), q_rotary], -1)
+
+    def expand(self, out: Tensor) -> Tensor:
+        """Turn the absorbed form's mean of latents `[T,H,rank]` into values."""
+        return self._biased(einsum(out, self.to_values, "t h c, h d c -> t h d"))

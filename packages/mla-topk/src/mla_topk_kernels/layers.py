@@ -1,24 +1,19 @@
 """Multi-head latent attention in either of its forms, with the weights of transformers' models."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from einops import einsum
 from torch import Tensor, nn
 
 from ._shared import checks
 from ._shared.layers import RMSNorm, rotate, split_rope
-from ._shared.offsets import prepare_key_ranges
-from ._shared.runtime.sharding import is_dtensor, local_heads, summed, with_summed_gradient
-from .absorbing import affine_map
-from .forms import faster_form, slab_size
-from .ops import attention_target, dense_attention_target, every_key, sparse_mla
-from .per_head.ops import topk_attn, topk_attn_target
-from .reference import normalized
+from ._shared.runtime.sharding import is_dtensor, local_heads, with_summed_gradient
+from .absorbing import UpProjection
+from .latent import latent_attn, over_all_heads
+from .ops import attention_target, every_key, sparse_mla
 
 
 @dataclass
@@ -37,27 +32,6 @@ class MLAConfig:
     rope_parameters: dict[str, Any] | None = None
     rope_interleave: bool = True
     latent_norm_eps: float = 1e-6
-
-
-_Attended = tuple[Tensor, Tensor, Callable[..., Tensor]]  # [T,H,v_head_dim], lse and the target
-
-
-class _Parts(NamedTuple):
-    """What both forms start from."""
-
-    q_plain: Tensor  # [T,H,qk_nope_head_dim]
-    q_rotary: Tensor  # [T,H,qk_rope_head_dim]
-    latent: Tensor  # [T,kv_lora_rank]
-    k_rotary: Tensor  # [T,qk_rope_head_dim]
-
-
-def _absorb(q_plain: Tensor, q_rotary: Tensor, to_keys: Tensor) -> Tensor:
-    return torch.cat([einsum(q_plain, to_keys, "t h d, h d c -> t h c"), q_rotary], -1)
-
-
-def _expand(out: Tensor, to_values: Tensor, bias: Tensor | None) -> Tensor:
-    values = einsum(out, to_values, "t h c, h d c -> t h d")
-    return values if bias is None else values + bias
 
 
 def _softmax_scale(config: Any) -> float:
@@ -120,17 +94,8 @@ class SparseMLA(nn.Module):
         self.kv_b_proj = nn.Linear(latent, heads * (plain + config.v_head_dim), bias=False)
         self.o_proj = nn.Linear(heads * config.v_head_dim, hidden, bias=bias)
 
-    def _up_projections(self, latents: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The maps to each head's key and value, `[H,size,kv_lora_rank]`, and the value's bias.
-
-        The key's bias adds the same to all of a query's scores, so the softmax does not see it.
-        """
-        weight, bias = affine_map("kv_b_proj", self.kv_b_proj, latents)
-        plain = self.qk_nope_head_dim
-        by_head = -1, plain + self.v_head_dim
-        weight = weight.unflatten(0, by_head)
-        value_bias = None if bias is None else bias.unflatten(0, by_head)[:, plain:]
-        return weight[:, :plain], weight[:, plain:], value_bias
+    def _up_projection(self, latents: Tensor, heads: int) -> UpProjection:
+        return UpProjection.of(self.kv_b_proj, latents, heads, self.qk_nope_head_dim)
 
     def _mesh_for(self, q: Tensor) -> Any:
         """The ranks among which the heads are shared out, or None if q `[T,H,...]` has them all."""
@@ -153,7 +118,8 @@ class SparseMLA(nn.Module):
         )
         return self.q_a_layernorm(self.q_a_proj(hidden_states))
 
-    def _parts(self, x: Tensor, rope: tuple[Tensor, Tensor], q_latent: Tensor) -> _Parts:
+    def _parts(self, x: Tensor, rope: tuple[Tensor, Tensor], q_latent: Tensor) -> list[Tensor]:
+        """The first four arguments of `latent_attn`."""
         sizes = [self.qk_nope_head_dim, rotary := self.qk_rope_head_dim]
         cos, sin = split_rope(rope, x.shape[0], rotary)
         heads = local_heads(self.q_b_proj(q_latent)).unflatten(1, (-1, sum(sizes)))
@@ -163,52 +129,9 @@ class SparseMLA(nn.Module):
         latent, k_rotary = self.kv_a_proj_with_mqa(x).split([self.kv_lora_rank, rotary], dim=-1)
         latent = self.kv_a_layernorm(latent)
         k_rotary = rotate(k_rotary, cos, sin, interleaved=self.rope_interleave)
-        if (mesh := self._mesh_for(heads)) is not None:
-            latent = with_summed_gradient(latent, mesh)
-            if self.sums_rotary_gradient:
-                k_rotary = with_summed_gradient(k_rotary, mesh)
-        return _Parts(q_plain, q_rotary, latent, k_rotary)
-
-    def _absorbed(self, x: _Parts) -> tuple[Tensor, Tensor]:
-        """q `[T,H,D]` and kv `[T,D]`, for `sparse_mla`."""
-        q = _absorb(x.q_plain, x.q_rotary, self._up_projections(x.latent)[0])
-        return q, torch.cat([x.latent, x.k_rotary], -1)
-
-    def _in_per_head_form(self, x: _Parts, indices: Tensor | None, ranges: Tensor) -> _Attended:
-        to_keys, to_values, bias = self._up_projections(x.latent)
-        k, v = (
-            (x.latent @ w.flatten(0, 1).T).unflatten(1, w.shape[:2]) for w in (to_keys, to_values)
-        )
-        k = torch.cat([k, x.k_rotary[:, None].expand_as(x.q_rotary).to(k.dtype)], -1)
-        q, v = torch.cat([x.q_plain, x.q_rotary], -1), v if bias is None else v + bias
-        values, lse = topk_attn(q, k, v, indices, sm_scale=self.sm_scale, key_ranges=ranges)
-        return values, lse, partial(topk_attn_target, q, k, indices, lse, key_ranges=ranges)
-
-    def _in_absorbed_form(self, x: _Parts, indices: Tensor | None, ranges: Tensor) -> _Attended:
-        to_keys, to_values, bias = self._up_projections(x.latent)
-        kv = torch.cat([x.latent, x.k_rotary], -1)
-
-        def slab(q_plain: Tensor, q_rotary: Tensor, chosen: Any, seen: Tensor) -> _Attended:
-            q = _absorb(q_plain, q_rotary, to_keys)
-            if chosen is None:
-                chosen, target = every_key(q, kv), partial(dense_attention_target, q, kv)
-            else:
-                target = partial(attention_target, q, kv, chosen)
-            out, lse = sparse_mla(
-                q, kv, chosen, dim_v=self.kv_lora_rank, sm_scale=self.sm_scale, key_ranges=seen
-            )
-            return _expand(out, to_values, bias), lse, partial(target, lse=lse, key_ranges=seen)
-
-        size = slab_size(x.q_plain.shape[1])
-        if indices is None or kv.shape[0] <= size:
-            return slab(x.q_plain, x.q_rotary, indices, ranges)
-        pieces = (y.split(size) for y in (x.q_plain, x.q_rotary, indices, ranges))
-        values, lse, targets = zip(*map(slab, *pieces), strict=True)
-        return (
-            torch.cat(values),
-            torch.cat(lse),
-            lambda **how: torch.cat([f(**how) for f in targets]),
-        )
+        if (mesh := self._mesh_for(heads)) is not None and self.sums_rotary_gradient:
+            k_rotary = with_summed_gradient(k_rotary, mesh)
+        return [q_plain, q_rotary, latent, k_rotary]
 
     def project(
         self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor]
@@ -220,7 +143,13 @@ class SparseMLA(nn.Module):
             `query_latent`.
         """
         q_latent = self.query_latent(hidden_states)
-        return *self._absorbed(self._parts(hidden_states, position_embeddings, q_latent)), q_latent
+        q_plain, q_rotary, latent, k_rotary = self._parts(
+            hidden_states, position_embeddings, q_latent
+        )
+        if (mesh := self._mesh_for(q_plain)) is not None:
+            latent = with_summed_gradient(latent, mesh)
+        q = self._up_projection(latent, q_plain.shape[1]).absorb(q_plain, q_rotary)
+        return q, torch.cat([latent, k_rotary], -1), q_latent
 
     def attend(
         self,
@@ -259,17 +188,12 @@ class SparseMLA(nn.Module):
         key_ranges: Tensor | None = None,
     ) -> Tensor:
         """`attention_target` at this layer's scale, over the heads of all ranks."""
-        inputs = q, kv, indices, lse, offsets
-        return self._over_all_heads(partial(attention_target, *inputs, key_ranges=key_ranges), q)
-
-    def _over_all_heads(self, target: Callable[..., Tensor], q: Tensor, **options: Any) -> Tensor:
-        mesh = self._mesh_for(q)
-        mass = target(sm_scale=self.sm_scale, normalize=mesh is None, **options)
-        return mass if mesh is None else normalized(summed(mass, mesh))
+        target = partial(attention_target, q, kv, indices, lse, offsets, key_ranges=key_ranges)
+        return over_all_heads(target, self._mesh_for(q), sm_scale=self.sm_scale)
 
     def merge_heads(self, out: Tensor) -> Tensor:
         """Turn the attention's result `[T,H,kv_lora_rank]` into the output `[T,hidden_size]`."""
-        return self.o_proj(_expand(out, *self._up_projections(out[:, 0])[1:]).flatten(1))
+        return self.o_proj(self._up_projection(out[:, 0], out.shape[1]).expand(out).flatten(1))
 
     def forward(
         self,
@@ -292,40 +216,31 @@ class SparseMLA(nn.Module):
                 over, as the model's rotary embedding gives them.
             indices, offsets, key_ranges: As for `sparse_mla`. Without indices it is dense.
             q_latent: The `query_latent`, if it was already computed for the indexer.
-            return_target: Also give what the indexer learns from, over the heads of all ranks.
-            form: "absorbed" or "per_head", to force one.
-            max_seqlen: The longest of the packed sequences, by default T. It only guides the
-                choice of form, so a wrong one costs time and nothing else.
+            return_target, form, max_seqlen: As for `latent_attn`.
 
         Returns:
-            The output `[T,hidden_size]`, lse `[T,H]`, and on request the target. That is `[T,K]`,
-            or without indices a function from a slice of n queries to their `[n,T]`, which
-            `dense_indexer_kl_loss` takes.
+            The output `[T,hidden_size]`, lse `[T,H]`, and on request the target, as `latent_attn`
+            gives it, over the heads of all ranks.
         """
         x = hidden_states
         checks.check_shape("hidden_states", x, "T hidden_size", hidden_size=self.hidden_size)
-        if form not in (None, "absorbed", "per_head"):
-            raise ValueError(f"form must be 'absorbed', 'per_head' or None, got {form!r}")
-        longest = x.shape[0]
-        if max_seqlen is not None:
-            longest = min(longest, checks.check_integer("max_seqlen", max_seqlen, least=0))
-        if indices is not None:
-            checks.check_shape("indices", indices, "T K", T=x.shape[0])
         if q_latent is None:
             q_latent = self.query_latent(x)
         checks.check_shape("q_latent", q_latent, "T rank", T=x.shape[0])
-        parts = self._parts(x, position_embeddings, q_latent)
-        if form is None:
-            dim = self.qk_nope_head_dim + self.qk_rope_head_dim
-            sizes = dim, self.v_head_dim, self.kv_lora_rank + self.qk_rope_head_dim
-            topk = None if indices is None else indices.shape[1]
-            form = faster_form(longest, topk, parts.q_plain.shape[1], *sizes)
-
-        ranges = prepare_key_ranges(x.shape[0], x.shape[0], x.device, offsets, key_ranges)
-        in_form = self._in_per_head_form if form == "per_head" else self._in_absorbed_form
-        values, lse, target = in_form(parts, indices, ranges)
-        out = self.o_proj(values.flatten(1))
-        if not return_target:
-            return out, lse
-        finished = partial(self._over_all_heads, target, lse)
-        return out, lse, (lambda part: finished(queries=part)) if indices is None else finished()
+        q_plain, q_rotary, latent, k_rotary = self._parts(x, position_embeddings, q_latent)
+        values, *others = latent_attn(
+            q_plain,
+            q_rotary,
+            latent,
+            k_rotary,
+            self.kv_b_proj,
+            indices,
+            offsets,
+            sm_scale=self.sm_scale,
+            key_ranges=key_ranges,
+            return_target=return_target,
+            form=form,
+            max_seqlen=max_seqlen,
+            head_mesh=self._mesh_for(q_plain),
+        )
+        return self.o_proj(values.flatten(1)), *others

@@ -1,0 +1,154 @@
+"""Multi-head latent attention from its projections, in whichever form is the faster."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ._shared import checks
+from ._shared.offsets import prepare_key_ranges, prepare_slots
+from ._shared.runtime.sharding import summed, with_summed_gradient
+from .absorbing import UpProjection
+from .decode.ops import sparse_mla_decode
+from .forms import decodes, faster_form, slab_size
+from .ops import attention_target, dense_attention_target, every_key, sparse_mla
+from .per_head.ops import topk_attn, topk_attn_target
+from .reference import normalized
+
+_Attended = tuple[Tensor, Tensor, Callable[..., Tensor]]  # [T,H,Dv], lse and the target
+
+
+class _Inputs(NamedTuple):
+    """What both forms start from."""
+
+    q_plain: Tensor
+    q_rotary: Tensor
+    latent: Tensor
+    k_rotary: Tensor
+    up: UpProjection
+    indices: Tensor | None
+    ranges: Tensor
+    scale: float
+    sink: Tensor | None
+
+
+def _in_per_head_form(x: _Inputs) -> _Attended:
+    k, v = x.up.keys_and_values(x.latent)
+    k = torch.cat([k, x.k_rotary[:, None].expand(-1, k.shape[1], -1).to(k.dtype)], -1)
+    q = torch.cat([x.q_plain, x.q_rotary], -1)
+    values, lse = topk_attn(q, k, v, x.indices, sm_scale=x.scale, key_ranges=x.ranges, sink=x.sink)
+    return values, lse, partial(topk_attn_target, q, k, x.indices, lse, key_ranges=x.ranges)
+
+
+def _in_absorbed_form(x: _Inputs) -> _Attended:
+    kv = torch.cat([x.latent, x.k_rotary], -1)
+    options: dict[str, Any] = {"dim_v": x.latent.shape[1], "sm_scale": x.scale, "sink": x.sink}
+
+    def slab(q_plain: Tensor, q_rotary: Tensor, chosen: Any, seen: Tensor) -> _Attended:
+        q = x.up.absorb(q_plain, q_rotary)
+        if chosen is None:
+            chosen, target = every_key(q, kv), partial(dense_attention_target, q, kv)
+        else:
+            target = partial(attention_target, q, kv, chosen)
+        if decodes(len(q), *x.latent.shape) and not torch.is_grad_enabled():
+            first, end = seen[:, :1], seen[:, 1:]
+            slots = torch.where((chosen >= 0) & (chosen < end - first), first + chosen, -1)
+            q, cache = checks.to_working_dtype(q=q, latent=kv)
+            out, lse = sparse_mla_decode(q, cache[None], slots, **options)
+        else:
+            out, lse = sparse_mla(q, kv, chosen, key_ranges=seen, **options)
+        return x.up.expand(out), lse, partial(target, lse=lse, key_ranges=seen)
+
+    size = slab_size(x.q_plain.shape[1])
+    if x.indices is None or len(x.q_plain) <= size:
+        return slab(x.q_plain, x.q_rotary, x.indices, x.ranges)
+    pieces = (y.split(size) for y in (x.q_plain, x.q_rotary, x.indices, x.ranges))
+    values, lse, targets = zip(*map(slab, *pieces), strict=True)
+    return torch.cat(values), torch.cat(lse), lambda **how: torch.cat([f(**how) for f in targets])
+
+
+def over_all_heads(target: Callable[..., Tensor], mesh: Any, **options: Any) -> Tensor:
+    """Call a target op on this rank's heads, and normalise it over those of all ranks."""
+    mass = target(normalize=mesh is None, **options)
+    return mass if mesh is None else normalized(summed(mass, mesh))
+
+
+def latent_attn(
+    q_plain: Tensor,
+    q_rotary: Tensor,
+    latent: Tensor,
+    k_rotary: Tensor,
+    kv_b_proj: nn.Module,
+    indices: Tensor | None = None,
+    offsets: Tensor | None = None,
+    *,
+    sm_scale: float | None = None,
+    key_ranges: Tensor | None = None,
+    sink: Tensor | None = None,
+    return_target: bool = False,
+    form: str | None = None,
+    max_seqlen: int | None = None,
+    head_mesh: Any = None,
+) -> tuple[Any, ...]:
+    """The core of `SparseMLA`, for a layer with projections of its own.
+
+        k_h, v_h = kv_b_proj(latent)_h
+        out_h = topk_attn([q_plain_h, q_rotary_h], [k_h, k_rotary], v_h)
+
+    Args:
+        q_plain, q_rotary: `[T,H,Dn]` and `[T,H,Dr]`, the latter rotated. Dr may be 0.
+        latent, k_rotary: `[S,R]`, normalised, and `[S,Dr]`, rotated.
+        kv_b_proj: Any module that is linear in its input, from R to H·(Dn+Dv) channels.
+        indices: As for `sparse_mla`, or None for every visible key.
+        offsets, key_ranges, sink: As for `sparse_mla`.
+        sm_scale: Defaults to (Dn+Dr)^-½.
+        return_target: Also give what the indexer learns from.
+        form: "absorbed" or "per_head", to force one.
+        max_seqlen: The longest of the packed sequences, by default S. It only guides the choice
+            of form, so a wrong one costs time and nothing else.
+        head_mesh: The one-dimensional device mesh among whose ranks the heads are shared out. The
+            target and the latent's gradient are summed over it, but k_rotary's gradient is not.
+
+    Returns:
+        `out` `[T,H,Dv]`, `lse` `[T,H]`, and on request the target. That is `[T,K]`, or without
+        indices a function from a slice of n queries to their `[n,S]`, which
+        `dense_indexer_kl_loss` takes. `lse` leaves out any bias of the keys.
+
+    Raises:
+        TypeError, ValueError: As `sparse_mla` does, and for a sink together with a bias on the
+            keys, which cannot be absorbed.
+    """
+    checks.check_shape("q_plain", q_plain, "T H Dn")
+    checks.check_shape("latent", latent, "S R")
+    (tokens, heads, plain), (keys, rank) = q_plain.shape, latent.shape
+    checks.check_shape("q_rotary", q_rotary, "T H Dr", T=tokens, H=heads)
+    checks.check_shape("k_rotary", k_rotary, "S Dr", S=keys, Dr=(rotary := q_rotary.shape[2]))
+    if form not in (None, "absorbed", "per_head"):
+        raise ValueError(f"form must be 'absorbed', 'per_head' or None, got {form!r}")
+    longest = keys
+    if max_seqlen is not None:
+        longest = min(keys, checks.check_integer("max_seqlen", max_seqlen, least=0))
+    if indices is not None:
+        indices = prepare_slots("indices", indices, q_plain)
+    scale = checks.resolve_scale("sm_scale", sm_scale, plain + rotary)
+    ranges = prepare_key_ranges(tokens, keys, q_plain.device, offsets, key_ranges)
+    if head_mesh is not None:
+        latent = with_summed_gradient(latent, head_mesh)
+    up = UpProjection.of(kv_b_proj, latent, heads, plain)
+    if sink is not None and up.bias is not None:
+        bias = up.bias[:, :plain]
+        checks.check_values(bias == 0, "with a sink, kv_b_proj must give the keys no bias", bias)
+    if form is None:
+        sizes = plain + rotary, up.to_values.shape[1], rank + rotary
+        topk = None if indices is None else indices.shape[1]
+        form = faster_form(tokens, keys, longest, topk, heads, *sizes)
+
+    in_form = _in_per_head_form if form == "per_head" else _in_absorbed_form
+    x = _Inputs(q_plain, q_rotary, latent, k_rotary, up, indices, ranges, scale, sink)
+    out, lse, target = in_form(x)
+    if not return_target:
+        return out, lse
+    finished = partial(over_all_heads, target, head_mesh, sm_scale=scale)
+    return out, lse, (lambda part: finished(queries=part)) if indices is None else finished()
