@@ -129,3 +129,35 @@ def test_huge_equal_scores_give_the_mean(device, dtype, size):
     steps = zip(*(x.split([190, 1, 9], 1) for x in (q, q.abs(), v, 0 * beta)), strict=True)
     out = torch.cat([deltaformer_decode(*step, cache=cache) for step in steps], 1)
     assert_is_mean(out[0, :, 0], v[0, :, 0], torch.ones(200, 200).tril())
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("rows", [[2, 0, 0], [1, 1, 2, 0]])
+def test_reordering_cropping_and_resetting(device, dtype, rows):
+    inputs, _ = make_inputs(3, 24, 2, 16, dtype=dtype, device=device)
+    cache, kept = DeltaFormerCache(30), torch.tensor([20, 7, 20, 13][: len(rows)])
+    in_steps([x[:, :22] for x in inputs], [22], cache)
+    address = cache.layers[0].u.data_ptr()
+    cache.reorder(torch.tensor(rows))
+    assert (cache.layers[0].u.data_ptr() == address) == (len(rows) == 3)
+    cache.crop(20)
+    cache.crop(kept + 5 * (kept == 20))
+    cache.reset(2)
+    kept[2], inputs = 0, [x[rows] for x in inputs]
+    mask = (torch.arange(24) < kept[:, None]) | (torch.arange(24) >= 22)
+    dense = by_definition(reference.dense_attn, 16**-0.5, mask.to(device))
+    out = in_steps([x[:, 22:] for x in inputs], [2], cache)
+    assert_accurate(out, dense(*(x.double() for x in inputs))[:, 22:], dense(*inputs)[:, 22:])
+    cache.reset()
+    assert not cache.layers
+
+
+def test_what_the_caches_operations_refuse():
+    cache = DeltaFormerCache()
+    deltaformer_decode(*make_inputs(2, 5, 2, 16, dtype=torch.float32, device="cpu")[0], cache=cache)
+    with pytest.raises(ValueError, match="rows must be from 0 to 1"):
+        cache.reorder(torch.tensor([0, 2]))
+    with pytest.raises(ValueError, match="lengths must not be negative"):
+        cache.crop(-1)
+    with pytest.raises(ValueError, match="lengths"):
+        cache.crop(torch.tensor([1, 2, 3]))

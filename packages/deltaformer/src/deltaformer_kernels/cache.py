@@ -5,7 +5,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ._shared.checks import check_same_device, check_shape
+from ._shared.checks import (
+    INDEX_DTYPES,
+    check_dtype,
+    check_same_device,
+    check_shape,
+    check_values,
+)
 
 
 @dataclass
@@ -48,6 +54,39 @@ class DeltaFormerCache:
             raise ValueError(f"capacity must be a positive int or None, got {capacity!r}")
         self.capacity = capacity
         self.layers: dict[int, LayerCache] = {}
+
+    def reorder(self, rows: Tensor) -> None:
+        """Make row i what row `rows[i]` was, as beam search does. `rows` may have another length.
+
+        With the same length it works in place, so a captured CUDA graph stays valid.
+        """
+        check_shape("rows", rows, "N")
+        check_dtype("rows", rows, INDEX_DTYPES)
+        for layer in self.layers.values():
+            batch, own = len(layer.lengths), rows.to(layer.lengths.device)
+            check_values((own >= 0) & (own < batch), f"rows must be from 0 to {batch - 1}", own)
+            for name in ("k", "u", "lengths"):
+                old = getattr(layer, name)
+                new = old.index_select(0, own)
+                setattr(layer, name, old.copy_(new) if len(own) == batch else new)
+
+    def crop(self, lengths: int | Tensor) -> None:
+        """Keep at most the first `lengths[b]` tokens of row b, or `lengths` tokens of every row."""
+        wanted = torch.as_tensor(lengths, device="cpu" if isinstance(lengths, int) else None)
+        check_dtype("lengths", wanted, INDEX_DTYPES)
+        check_values(wanted >= 0, "lengths must not be negative", wanted)
+        for layer in self.layers.values():
+            if wanted.ndim:
+                check_shape("lengths", wanted, "B", B=len(layer.lengths))
+            own = wanted.to(layer.lengths.device) if wanted.ndim else wanted
+            layer.lengths.copy_(layer.lengths.minimum(own))
+
+    def reset(self, rows: int | Tensor | None = None) -> None:
+        """Empty some rows, given by index, for new sequences. Without `rows`, empty the cache."""
+        if rows is None:
+            self.layers.clear()
+        for layer in self.layers.values():
+            layer.lengths[rows] = 0
 
     def start(self, layer_idx: int, k: Tensor, u: Tensor, lengths: Tensor | None) -> None:
         """Begin a layer with a prompt, whose rows hold `lengths` tokens (default all)."""
