@@ -127,6 +127,13 @@ def test_dense_warm_up(make, device, reduction, factor):
     assert loss.item() == pytest.approx(definition(*(x.double() for x in inputs)).item(), rel=1e-5)
     assert torch.equal(streamed(*inputs), loss)
     assert_gradients_accurate(grads, definition, inputs, grad)
+    if device == "cpu":
+        for x in inputs:
+            x[:20] = x[145:] = math.nan
+        for result, clean in zip(
+            output_and_gradients(streamed, inputs, grad)[1:], grads, strict=True
+        ):
+            torch.testing.assert_close(result[20:], clean[20:])
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(0, 0), (0, 9), (9, 0)])

@@ -98,7 +98,7 @@ class LightningIndexer(nn.Module):
     def _head_weights(self, x: Tensor) -> Tensor:
         """`weights_proj(x)` in at least fp32, or in as much as that module can be called with."""
         precise = precise_dtype(x.dtype)
-        with torch.autocast(x.device.type, enabled=False):
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):
             if is_plain_linear(self.weights_proj):
                 return F.linear(x.to(precise), self.weights_proj.weight.to(precise))
             # transformers keeps this module in fp32 when the rest of the model is not.

@@ -146,12 +146,26 @@ def dense_kl_loss(
     with_gradients: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`kl_loss` over every visible key, then `backward` for the losses' sum, or empty tensors."""
-    every_key = torch.arange(target.shape[1], dtype=torch.int32, device=q.device)
-    inputs = q, weights, k, every_key.expand(len(q), -1), key_ranges
-    loss, grad_scores = kl_loss(*inputs, target, None, scale)
+    loss, grad_q = target.new_zeros(len(q)), q.new_zeros(q.shape)
+    grad_weights, grad_k = target.new_zeros(weights.shape), target.new_zeros(k.shape)
+    k, index = k.to(target.dtype), torch.arange(target.shape[1], device=q.device)[None]
+    for chunk in _chunks(len(q), q.shape[1] * len(k)):
+        queries, factors = q[chunk].to(k.dtype), scale * weights[chunk, :, None].to(k.dtype)
+        rows, products = key_rows(index, key_ranges[chunk], len(k)), queries @ k.T  # [n,H,S]
+        scores = F.pad((factors * products.relu()).sum(1), (0, 1))
+        loss[chunk], by_index = _kl(scores.gather(1, rows), rows < len(k), target[chunk])
+        if with_gradients:
+            by_key = torch.zeros_like(scores).scatter(1, rows, by_index)[:, None, :-1]
+            seen = torch.zeros_like(scores, dtype=torch.bool).scatter(1, rows, True)[:, None, :-1]
+            inactive = (products <= 0) | ~seen
+            grad_weights[chunk] = scale * (by_key * products).masked_fill(inactive, 0).sum(-1)
+            # A pair that does not count multiplies by zero, which would spread a NaN.
+            weighted = (by_key * factors).masked_fill(inactive, 0)
+            grad_q[chunk] = weighted @ k.nan_to_num(0, 0, 0)
+            grad_k += einsum(weighted, queries.nan_to_num(0, 0, 0), "t h s, t h d -> s d")
     if not with_gradients:
         return loss, q.new_empty(0), loss.new_empty(0), loss.new_empty(0)
-    return loss, *backward(grad_scores, torch.ones_like(loss), *inputs, scale)
+    return loss, grad_q, grad_weights, grad_k
 
 
 def rotated_size(dim: int) -> int:
