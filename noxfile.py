@@ -12,12 +12,18 @@ nox.options.default_venv_backend = "venv"
 
 ROOT = Path(__file__).parent
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
-PROJECTS = [ROOT / "shared", *PACKAGES]
+TRANSFORMERS = ROOT / "integrations/transformers"
+PROJECTS = [ROOT / "shared", *PACKAGES, TRANSFORMERS]
 
 # Tests are pinned so that they repeat. The packages themselves take any newer release.
 TORCH = "torch==2.13.0"
 LINTERS = ("ruff==0.17.8", "mypy==2.5.0")
 OLDEST_TRITON = "triton==3.6.0"
+# The first that each part of the integration supports, and that part's tests.
+OLDEST_TRANSFORMERS = {
+    "transformers==5.17.0": "oldest",
+    "transformers==5.26.0": "oldest_with_cache",
+}
 
 
 def install_wheel(session: nox.Session, project: Path, extra: str, *others: str) -> None:
@@ -38,6 +44,14 @@ def requirements(*extras: str) -> list[str]:
         needs.update(project["dependencies"])
         needs.update(*(project["optional-dependencies"].get(extra, []) for extra in extras))
     return sorted(needs)
+
+
+def with_another(session: nox.Session, release: str, *options: str) -> dict[str, str]:
+    """The variables under which Python imports this release instead of the session's own."""
+    folder = session.cache_dir.resolve() / f"{release}-{sys.implementation.cache_tag}"
+    if not folder.exists():
+        session.install(*options, f"--target={folder}", release)
+    return {"PYTHONPATH": str(folder)}
 
 
 def pytest(
@@ -80,25 +94,36 @@ def add_test_session(project: Path) -> None:
         compiles = any("mark.compiles" in p.read_text("utf-8") for p in project.glob("tests/*.py"))
         uses_triton = '"triton' in settings
         if compiles and uses_triton and sys.platform == "linux" and not session.posargs:
-            oldest = session.cache_dir.resolve() / f"{OLDEST_TRITON}-{sys.implementation.cache_tag}"
-            if not oldest.exists():
-                session.install("--no-deps", f"--target={oldest}", OLDEST_TRITON)
-            selected = "compiles and not tilelang"
-            pytest(session, project / "tests", "-m", selected, env={"PYTHONPATH": str(oldest)})
+            env = with_another(session, OLDEST_TRITON, "--no-deps")
+            pytest(session, project / "tests", "-m", "compiles and not tilelang", env=env)
 
     test.__doc__ = f"Test {project.name} alone, installed from its wheel."
     nox.session(test, name=f"test-{project.name}")
 
 
-for _project in PROJECTS:
+for _project in ROOT / "shared", *PACKAGES:
     add_test_session(_project)
+
+
+@nox.session(name="test-transformers")
+def test_transformers(session: nox.Session) -> None:
+    """Test the transformers integration, installed from its wheel, with its oldest versions too."""
+    install_wheel(session, TRANSFORMERS, "test", TORCH)
+    if shutil.which("nvidia-smi"):  # the CPU path needs no compiler
+        session.install(*requirements("nvcc"))
+    session.install("--force-reinstall", "--no-deps", *map(str, PACKAGES))
+    pytest(session, TRANSFORMERS / "tests")
+    for release, marker in OLDEST_TRANSFORMERS.items() if not session.posargs else ():
+        # The release's own huggingface_hub may lack the pytest plugin that the session's declares.
+        env = with_another(session, release) | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+        pytest(session, TRANSFORMERS / "tests", "-p", "xdist.plugin", "-m", marker, env=env)
 
 
 @nox.session(name="test-integration")
 def test_integration(session: nox.Session) -> None:
     """Test the packaging, and the packages together."""
     tools = "build", "hatchling", "hypothesis", "nox", "pytest-xdist"
-    session.install(TORCH, *requirements("demo"), *tools, "peft", "transformers>=5.17,<6")
+    session.install(TORCH, *requirements("demo"), *tools, "peft", "transformers>=5.26,<5.28")
     pytest(session, ROOT / "tests_integration")
 
 
@@ -134,6 +159,13 @@ def bench_together(session: nox.Session) -> None:
     """Time what needs several packages, on a GPU: DSA's step, a whole model, every op."""
     session.install(*requirements("demo"))
     session.run("python", str(ROOT / "benchmarks/bench.py"), *session.posargs)
+
+
+@nox.session(name="bench-transformers", default=False)
+def bench_transformers(session: nox.Session) -> None:
+    """Time patched transformers models against the stock ones, on a GPU."""
+    session.install(*requirements("demo", "nvcc"), str(TRANSFORMERS))
+    session.run("python", str(TRANSFORMERS / "benchmarks/bench.py"), *session.posargs)
 
 
 @nox.session(name="bench-dsa", default=False)

@@ -6,4 +6,6 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGES = ROOT / "packages"
 
-sys.path[:0] = map(str, [*PACKAGES.glob("*/src"), ROOT / "shared/src"])
+sys.path[:0] = map(
+    str, [*PACKAGES.glob("*/src"), *ROOT.glob("integrations/*/src"), ROOT / "shared/src"]
+)

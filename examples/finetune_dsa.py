@@ -6,11 +6,11 @@ from pathlib import Path
 
 import checkout  # noqa: F401
 import torch
-from patch_dsa import patch_dsa
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from attn_kernels_shared.demo.corpus import TextError, load_text
 from attn_kernels_shared.dev.tiny_models import tiny_config
+from attn_kernels_transformers import patch
 
 MODEL_TYPES = ("glm_moe_dsa", "deepseek_v32")
 
@@ -47,7 +47,7 @@ def main() -> None:
     windows = torch.tensor(tokens, device=device).unfold(0, args.context, 1)
     autocast = torch.autocast(device, torch.bfloat16, enabled=device == "cuda")
 
-    patch_dsa(model).to(device).train()
+    patch(model).to(device).train()
     # transformers renamed this between 5.17 and 5.27.
     getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)()
     optimizer = torch.optim.AdamW(model.parameters(), args.learning_rate or rate)

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-SOURCES = [*map(str, ROOT.glob("packages/*/src")), str(ROOT / "shared/src")]
+PROJECTS = [*ROOT.glob("packages/*"), *ROOT.glob("integrations/*"), ROOT / "shared"]
+SOURCES = [str(project / "src") for project in PROJECTS]
 HELPERS = [str(ROOT / "examples"), str(ROOT / "tests_integration")]
 sys.path.extend(SOURCES + HELPERS)
 

@@ -7,10 +7,8 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 from context_parallel import dsa_on_a_slice
 from every_layer import TOKENS, WIDTH, EveryLayer
-from patch_dsa import patch_dsa
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
@@ -23,7 +21,6 @@ import mla_topk_kernels as mla
 import mosaic_kernels as mosaic
 import qksparse_kernels as qksparse
 from attn_kernels_shared.dev.testing import random_indices
-from attn_kernels_shared.dev.tiny_models import tiny_config
 from attn_kernels_shared.runtime.sharding import whole
 
 T, OFFSETS = 48, torch.tensor([0, 20, 45])
@@ -171,24 +168,6 @@ def tensor_parallel_mla_layer(mesh):
         assert_close(run(parallelize_module(copy.deepcopy(alone), mesh, plan)), expected)
 
 
-def tensor_parallel_transformers(mesh):
-    config = tiny_config("glm_moe_dsa", topk=8, layers=2, initializer_range=0.2)
-    config.num_attention_heads = config.num_key_value_heads = 4
-    alone, tokens = transformers.AutoModelForCausalLM.from_config(config), torch.randperm(1000)
-    alone.save_pretrained("model")
-    dist.barrier()
-    sharded = transformers.AutoModelForCausalLM.from_pretrained(
-        "model", distributed_config=transformers.distributed.DistributedConfig(tp_size=2)
-    )
-    assert isinstance(sharded.model.layers[0].self_attn.kv_b_proj.weight, DTensor)
-    results = []
-    for model in (sharded, alone):
-        output = patch_dsa(model).train()(tokens[None, :T], labels=tokens[None, :T])
-        output.loss.backward()
-        results.append([output.logits, output.indexer_loss, gradients_of(model)])
-    assert_close(*results, rtol=1e-4, atol=1e-6)  # transformers' norms round to fp32
-
-
 def refusals(mesh):
     q, k = torch.randn(1, T, 6, 8), torch.randn(1, T, 3, 8)
     by_head, by_token = (distribute_tensor(q, mesh, [Shard(axis)]) for axis in (2, 1))
@@ -221,7 +200,6 @@ CHECKS = [
     tensor_parallel_dsa,
     tensor_parallel_mosaic_layer,
     tensor_parallel_mla_layer,
-    tensor_parallel_transformers,
     refusals,
     context_parallel,
 ]

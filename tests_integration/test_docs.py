@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *ROOT.glob("*/*.md")]
+PAGES = [ROOT / "README.md", *ROOT.glob("*/*.md"), *ROOT.glob("integrations/*/*.md")]
 EXAMPLES = {
     str(page.relative_to(ROOT)): "\n".join(blocks)
     for page in sorted(PAGES)

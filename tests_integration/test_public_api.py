@@ -18,6 +18,7 @@ import torch
 ROOT, SNAPSHOT = Path(__file__).parents[1], Path(__file__).with_name("public_api.json")
 SHARED = "attn_kernels_shared"
 PACKAGES = sorted(path.name for path in ROOT.glob("packages/*/src/*_kernels"))
+PACKAGES.append("attn_kernels_transformers")
 
 
 def signature_of(function):
@@ -88,10 +89,12 @@ def test_shared_keeps_its_names():
 
 @pytest.mark.parametrize("package", PACKAGES)
 def test_the_api_is_that_of_the_snapshot(package):
+    if package.endswith("transformers"):
+        pytest.importorskip("transformers")
     assert describe(package) == json.loads(SNAPSHOT.read_text()).get(package), __doc__
 
 
 if __name__ == "__main__":
-    sys.path.extend(map(str, [*ROOT.glob("packages/*/src"), ROOT / "shared/src"]))
+    sys.path.extend(map(str, [*ROOT.glob("*/*/src"), ROOT / "shared/src"]))
     snapshot = {name: describe(name) for name in PACKAGES} | {SHARED: shared_signatures()}
     SNAPSHOT.write_text(json.dumps(snapshot, indent=1) + "\n")

@@ -1,0 +1,17 @@
+"""Run transformers models on the attention kernels: `patch` a DSA model, or `convert` a Llama."""
+
+from .converting import convert, from_pretrained
+from .patching import indexer_parameters, is_patched, patch, unpatch
+from .trainer import log_indexer_loss
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "convert",
+    "from_pretrained",
+    "indexer_parameters",
+    "is_patched",
+    "log_indexer_loss",
+    "patch",
+    "unpatch",
+]

@@ -1,0 +1,215 @@
+"""The forward of a model whose attention is ours: what it tells its layers, and hears back."""
+
+import warnings
+from dataclasses import make_dataclass
+from functools import cache as memoize
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import Cache, DynamicCache, PreTrainedModel, masking_utils
+
+from .forwards import Call, by_name, replace_forward
+from .layout import Layout, layout_of
+from .losses import IndexerLosses
+from .requirements import COUNTS_TOKENS, require_counts
+
+_UNSUPPORTED = "position_bias", "softcap"  # the stock attention functions take them from a call
+
+
+class Step(NamedTuple):
+    """What the layers of one call are told, as the keyword `attn_kernels_step`."""
+
+    layout: Layout
+    is_dense: bool  # DSA attends to every visible key
+    losses: IndexerLosses | None  # where the indexers learn
+
+
+class Plan:
+    """How a decoder is run. It is the decoder's `attn_kernels`. Subclasses hold what differs."""
+
+    hides_mask = not COUNTS_TOKENS  # whether the stock decoder would build a `[T,S]` mask
+
+    def __init__(self, first_layer: int = 0, covered: int = 0) -> None:
+        self.first_layer = first_layer  # the first of ours
+        self.covered = covered  # up to this length, the indexers choose every key
+        self.stage = "sparse"
+        self.indexer_loss_weight: float | None = None
+        self.last_indexer_loss: Tensor | None = None  # for logging
+
+    def train_indexers(self, stage: str, weight: float | None) -> None:
+        if stage not in ("sparse", "warmup"):
+            raise ValueError(f"stage must be 'sparse' or 'warmup', got {stage!r}")
+        if weight is not None and not (isinstance(weight, Real) and 0 <= weight < float("inf")):
+            raise ValueError(f"indexer_loss_weight must be at least 0, or None, got {weight!r}")
+        self.stage, self.indexer_loss_weight = stage, None if weight is None else float(weight)
+
+    def check(self, call: Call, layout: Layout, cache: Any) -> None:
+        """Refuse a call that this model cannot honour."""
+
+    def prepare_cache(self, cache: Any) -> None:
+        """Make a cache fit for this model's layers."""
+
+
+class _Report:
+    """What the outermost model tells its decoder about the indexers' loss, and hears back."""
+
+    share: Tensor | float = 1.0  # of the labels in all the batches whose gradients are accumulated
+    total: Tensor | None = None
+
+    def share_on(self, device: torch.device) -> Tensor | float:
+        return self.share.to(device) if isinstance(self.share, Tensor) else self.share
+
+
+def _check_options(decoder: Any, call: Call) -> None:
+    if call.get("is_causal") is False or getattr(decoder.config, "is_causal", True) is False:
+        raise ValueError("is_causal must be True on these kernels, got False")
+    for name in _UNSUPPORTED:
+        if call.get(name) is not None:
+            raise ValueError(f"{name} is not supported on these kernels")
+    if call.get("output_attentions", decoder.config.output_attentions):
+        warnings.warn("output_attentions=True has no effect on these kernels", stacklevel=2)
+    if (cache := call.get("cache")) is not None:
+        require_counts("without use_cache=False, this model")
+        if not isinstance(cache, Cache):
+            raise TypeError(f"cache must be a transformers Cache, got {type(cache).__name__}")
+
+
+def _wants_cache(decoder: Any, call: Call) -> bool:
+    wanted = call.get("use_cache")
+    return bool(decoder.config.use_cache and not decoder.training if wanted is None else wanted)
+
+
+def _continues(decoder: Any, cache: Any) -> bool:
+    if cache is None:
+        return False
+    length = cache.get_seq_length(decoder.attn_kernels.first_layer)
+    if isinstance(length, Tensor) and torch.compiler.is_compiling():
+        return True  # which is right for an empty static cache too
+    checkpoints = decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled()
+    if checkpoints and length:
+        raise ValueError("under activation checkpointing, a call cannot continue from a cache")
+    return bool(length)
+
+
+def _counts(decoder: Any, x: Tensor, mask: Any, cache: Any, continues: bool) -> Tensor:
+    """The running count of kept tokens. `generate` makes it beforehand for a static cache."""
+    (batch, tokens), layer = x.shape[:2], decoder.attn_kernels.first_layer
+    if isinstance(mask, dict):
+        counts = mask.get("indexed_attention", mask.get("compression"))
+        if cache is None or counts is None or counts.ndim != 2:
+            raise ValueError("attention_mask may be a dict only as `generate` makes it")
+        return counts
+    if mask is not None and (len(mask) != batch or not (continues or mask.shape[1] == tokens)):
+        raise ValueError(f"attention_mask must be [B={batch}, T={tokens}], got {list(mask.shape)}")
+    if cache is not None:
+        past = cache.get_seq_length(layer)
+        if mask is not None and isinstance(past, int) and mask.shape[1] != past + tokens:
+            raise ValueError(
+                f"attention_mask must cover the {past} cached tokens and the {tokens} new ones, "
+                f"got {mask.shape[1]} columns"
+            )
+        return masking_utils.create_compression_mask(decoder.config, x, mask, cache, layer)
+    kept = x.new_ones(batch, tokens, dtype=torch.long) if mask is None else mask.to(x.device)
+    return F.pad(kept.cumsum(1), (1, 0))
+
+
+def _step(decoder: Any, call: Call, report: _Report) -> Step:
+    """Work out what to tell the layers, and give `call` the stock forward's mask and cache."""
+    plan, mask, cache = decoder.attn_kernels, call.get("attention_mask"), call.get("cache")
+    x = call.get("inputs_embeds") if call.get("input_ids") is None else call["input_ids"]
+    if x is None:
+        raise ValueError("give input_ids or inputs_embeds")
+    if not (mask is None or isinstance(mask, dict)):
+        if not isinstance(mask, Tensor) or mask.ndim != 2:
+            raise ValueError("attention_mask must be a tensor [B,T] on these kernels")
+        mask = call["attention_mask"] = (mask != 0).long()
+    if cache is not None:
+        plan.prepare_cache(cache)
+    continues = _continues(decoder, cache)
+    counts = _counts(decoder, x, mask, cache, continues)
+    padded = mask is not None
+    if isinstance(mask, Tensor) and not (continues or torch.compiler.is_compiling()):
+        padded = not mask.all()  # one wait for the device saves every layer a gather
+    layout = layout_of(call, counts, x.shape[1], padded, continues)
+    plan.check(call, layout, cache)
+
+    if layout.offsets is not None and cache is not None:
+        raise ValueError("packed sequences cannot be cached: pad them, and give attention_mask")
+    if _wants_cache(decoder, call) and cache is None and layout.offsets is None and COUNTS_TOKENS:
+        cache = call["cache"] = DynamicCache(config=decoder.config)
+        plan.prepare_cache(cache)
+    call["use_cache"] = cache is not None
+    if plan.hides_mask:  # the stock decoder takes a mask with four axes as finished
+        call["attention_mask"] = torch.empty(0, 0, 0, 0, device=x.device)
+
+    losses, generates = None, continues or (cache is not None and not torch.is_grad_enabled())
+    if decoder.training and plan.indexer_loss_weight is not None and not generates:
+        weight = plan.indexer_loss_weight / layout.kept.sum().clamp(min=1).float()
+        losses = IndexerLosses(weight * report.share_on(weight.device))
+    is_dense = plan.stage == "warmup" or (layout.longest <= plan.covered and not continues)
+    return Step(layout, is_dense, losses)
+
+
+def _run_decoder(decoder: Any, call: Call, report: _Report) -> Any:
+    _check_options(decoder, call)
+    wants_cache = _wants_cache(decoder, call)
+    step = _step(decoder, call, report)
+    output = decoder.attn_kernels_forward.stock(**call, attn_kernels_step=step, return_dict=True)
+    if step.losses is not None:
+        output["last_hidden_state"], report.total = step.losses.total(output.last_hidden_state)
+        share = report.share_on(report.total.device)
+        decoder.attn_kernels.last_indexer_loss = report.total.detach() / share
+    elif wants_cache and not COUNTS_TOKENS:
+        output["past_key_values"] = DynamicCache()  # so that a loop which hands it back is refused
+    return output
+
+
+@memoize
+def _with_indexer_loss(kind: type) -> type:
+    """An output class with one more field. DDP and FSDP rebuild an output from its fields."""
+    return make_dataclass(kind.__name__, [("indexer_loss", Tensor | None, None)], bases=(kind,))
+
+
+def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """That of the decoder, and of each model around it. The outermost adds the indexers' loss."""
+    call = by_name(model, args, kwargs)
+    as_dict, report = call.pop("return_dict", None), call.pop("attn_kernels_report", None)
+    is_outermost, labels = report is None, call.get("labels")
+    report = _Report() if is_outermost else report
+    if labels is not None and (items := call.get("num_items_in_batch")) is not None:
+        predicted = labels[..., 1:] if call.get("shift_labels") is None else call["shift_labels"]
+        report.share = (predicted != call.get("ignore_index", -100)).sum() / items
+
+    if hasattr(model, "attn_kernels"):
+        output = _run_decoder(model, call, report)
+    else:
+        if not COUNTS_TOKENS and call.get("cache") is not None:
+            call["past_key_values"] = call.pop("cache")
+        stock = model.attn_kernels_forward.stock
+        output = stock(**call, attn_kernels_report=report, return_dict=True)
+    if not is_outermost:
+        return output
+    if report.total is not None and output.get("loss") is not None:
+        output["loss"] = output.loss + report.total.to(output.loss.device)
+    if not (model.config.return_dict if as_dict is None else as_dict):
+        return output.to_tuple()
+    if report.total is None:
+        return output
+    kind: type = type(output)
+    return _with_indexer_loss(kind)(**output, indexer_loss=report.total)
+
+
+def install(model: Any, decoder: Any, plan: Plan) -> None:
+    """Have `decoder` follow the plan, and the models around it add the indexers' loss."""
+    for module in model.modules():
+        if isinstance(module, PreTrainedModel) and any(x is decoder for x in module.modules()):
+            replace_forward(module, _forward)
+    decoder.attn_kernels = plan
+
+
+def decoder_of(model: Any) -> Any:
+    """The decoder that follows a plan, or None."""
+    return next((x for x in model.modules() if "attn_kernels" in vars(x)), None)

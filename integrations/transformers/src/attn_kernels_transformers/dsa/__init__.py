@@ -1,0 +1,7 @@
+"""The forwards of the DSA models' modules. Importing any of these files needs both DSA packages.
+
+selection     what they share: choosing keys by an indexer's scores, and teaching the indexer
+latent        latent attention, and the indexers that score every token
+grouped       attention on grouped heads
+glm5_next, qwen4, deepseek_v4     the models whose indexers score pooled keys
+"""

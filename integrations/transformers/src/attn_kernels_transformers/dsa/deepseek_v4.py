@@ -1,0 +1,128 @@
+"""`deepseek_v4`: one latent as key and value, over a local window and the chosen pooled keys."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb, compress_kv
+
+from mla_topk_kernels import attention_target, sparse_mla, sparse_mla_decode
+
+from ..decoder import Step
+from ..layout import Layout, key_ranges
+from .selection import FEW_QUERIES, Index, Selection, head_weights, pooled_index, working_dtype
+
+_rotate = partial(apply_rotary_pos_emb, unsqueeze_dim=2)
+
+
+def _pooled(module: Any, x: Tensor, counts: Tensor, cache: Any, name: str) -> Tensor:
+    """The pooled keys `[B,G,D]` of the compressor or of its indexer, with any cached ones."""
+    tail = None if cache is None else cache.get_compression_tail(module.layer_idx, name)
+    inputs = module.kv_proj(x), module.gate_proj(x), module.position_bias, counts
+    k, positions, tail, runs = compress_kv(*inputs, tail=tail, overlap_groups=1)
+    k = module.kv_norm(k)
+    k = _rotate(k[:, :, None], *module.rotary_emb(k, positions, "compress"))[:, :, 0]
+    if cache is None:
+        return k
+    return cache.update_compressed_states(
+        k, module.layer_idx, counts, x.shape[1], module.compress_rate, name, tail, runs
+    )
+
+
+def compressor_forward(
+    compressor: Any, x: Tensor, q_latent: Tensor, rope: Any, step: Step, cache: Any
+) -> tuple[Tensor, Selection]:
+    run_indexer = partial(compressor.indexer, x.detach(), q_latent.detach(), rope, step, cache)
+    pooled = _pooled(compressor, x, step.layout.counts, cache, "compressor")
+    return pooled, Selection(step, cache, run_indexer)
+
+
+def indexer_forward(
+    indexer: Any, x: Tensor, q_latent: Tensor, rope: Any, step: Step, cache: Any
+) -> Index:
+    q = _rotate(indexer.q_b_proj(q_latent).unflatten(2, (-1, indexer.head_dim)), *rope)
+    layout, k = step.layout, _pooled(indexer, x, step.layout.counts, cache, "indexer")
+    weights, sizes = indexer.scorer(x), (indexer.index_topk, indexer.compress_rate)
+    return pooled_index(q, weights, k, *sizes, layout, layout.counts)
+
+
+def scorer_forward(scorer: Any, x: Tensor) -> Tensor:
+    return head_weights(scorer.weights_proj, x)
+
+
+def _window(layer: Any, layout: Layout, cache: Any) -> Tensor:
+    """`[B,T,W]`: where each query's recent tokens will be in the layer's keys, or -1."""
+    tokens, counts = layout.end.shape[1], layout.counts
+    first_query = 0
+    if cache is not None:
+        dropped = cache.get_mask_sizes(tokens, layer.layer_idx)[1]
+        first_query = cache.get_query_offset(layer.layer_idx) - dropped
+    steps = partial(torch.arange, device=counts.device)
+    since_first = steps(tokens)[:, None] - steps(layer.sliding_window)
+    kept = counts.diff() > 0
+    kept = kept[:, (kept.shape[1] - tokens + since_first).clamp(min=0)]
+    place = first_query + since_first
+    return torch.where(kept & (place >= 0), place, -1)
+
+
+def attention_forward(
+    layer: Any,
+    hidden_states: Tensor,
+    position_embeddings: Any,
+    attn_kernels_step: Step,
+    cache: Any = None,
+    **checked_by_the_decoder: Any,
+) -> tuple[Tensor, None]:
+    x, step, layout = hidden_states, attn_kernels_step, attn_kernels_step.layout
+    (batch, tokens, _), (cos, sin) = x.shape, position_embeddings["compress"]
+    q_latent = layer.q_a_norm(layer.q_a_proj(x))
+    q = layer.q_b_norm(layer.q_b_proj(q_latent).unflatten(2, (-1, layer.head_dim)))
+    q = _rotate(q, cos, sin).flatten(0, 1)
+    recent = _rotate(layer.kv_norm(layer.kv_proj(x))[:, :, None], cos, sin).transpose(1, 2)
+    window = _window(layer, layout, cache)
+    if cache is not None:
+        recent = cache.update(recent, recent, layer.layer_idx)[0]
+    pooled, selection = layer.compressor(x, q_latent, (cos, sin), step, cache)
+
+    runs, chosen = pooled.shape[1], selection.chosen
+    if chosen is None:
+        every = torch.arange(runs, dtype=torch.int32, device=x.device)
+        chosen = torch.where(
+            every < layout.end.view(-1, 1) // layer.compressor.compress_rate, every, -1
+        )
+    window = torch.where(window >= 0, window + runs, -1).flatten(0, 1).int()
+    indices = torch.cat([chosen, window], 1)
+    kv = torch.cat([pooled, recent[:, 0]], 1).to(working_dtype(q))
+    ranges = key_ranges(layout.first, layout.kept * kv.shape[1], kv.shape[1])
+    options = {"dim_v": layer.head_dim, "sm_scale": layer.scaling, "sink": layer.sinks}
+    if layout.continues and tokens <= FEW_QUERIES and not torch.is_grad_enabled():
+        slots = torch.where(indices >= 0, indices + ranges[:, :1], -1)
+        values, lse = sparse_mla_decode(q, kv, slots, **options)
+    else:
+        values, lse = sparse_mla(q, kv.flatten(0, 1), indices, key_ranges=ranges, **options)
+
+    values = _rotate(values.unflatten(0, (batch, tokens)), cos, -sin)  # the values were rotated too
+    out = layer.o_a_proj(values.reshape(batch, tokens, layer.config.o_groups, -1))
+    out = layer.o_b_proj(out.flatten(2))
+    if not selection.learns:
+        return out, None
+
+    def target(part: slice) -> Tensor:
+        inputs = q[part], kv.flatten(0, 1), chosen[part], lse[part]
+        return attention_target(*inputs, sm_scale=layer.scaling, key_ranges=ranges[part])
+
+    wanted = target if selection.chosen is None else target(slice(None))
+    return selection.teach(layer.layer_idx, out, wanted, pool=1), None
+
+
+def covered(config: Any) -> int:
+    return int(config.index_topk * config.compress_rates["compressed_sparse_attention"])
+
+
+FORWARDS = {
+    "Attention": attention_forward,
+    "Compressor": compressor_forward,
+    "Indexer": indexer_forward,
+    "IndexerScorer": scorer_forward,
+}

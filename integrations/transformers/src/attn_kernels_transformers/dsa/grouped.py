@@ -1,0 +1,31 @@
+"""DSA on ordinary or grouped heads."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from mla_topk_kernels import topk_attn, topk_attn_target
+
+from .selection import Selection
+
+
+def attend(
+    layer: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    selection: Selection,
+    finish: Callable[[Tensor], Tensor],
+) -> Tensor:
+    """Attend from q `[B,T,H,D]` to k and v `[B,S,Hkv,D]`, and `finish` the result `[B,T,H·D]`."""
+    indices, ranges, k, v = selection.step.layout.keys_for(selection.tokens(), k, v)
+    packed, options = q.flatten(0, 1), {"sm_scale": layer.scaling, "key_ranges": ranges}
+    values, lse = topk_attn(packed, k, v, indices, **options)
+    out = finish(values.reshape(*q.shape[:2], -1))
+    if not selection.learns:
+        return out
+    target = partial(topk_attn_target, packed, k, indices, lse, **options)
+    wanted = (lambda part: target(queries=part)) if indices is None else target()
+    return selection.teach(layer.layer_idx, out, wanted)

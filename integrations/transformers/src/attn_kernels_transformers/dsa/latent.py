@@ -1,0 +1,142 @@
+"""Latent attention: `deepseek_v32`, `glm_moe_dsa`, `hy_v4`, `mistral_large4` and `glm5_next`.
+
+What a model adds to DeepSeek-V3.2's layer is told by the submodules that it has.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.models.deepseek_v32.modeling_deepseek_v32 import (
+    apply_rotary_pos_emb,
+    apply_rotary_pos_emb_interleave,
+)
+
+from mla_topk_kernels import latent_attn
+
+from ..decoder import Step
+from .selection import Index, Selection, head_weights, token_index
+
+
+def _rotate(q: Tensor, k: Tensor, rope: Any, interleaved: bool) -> tuple[Tensor, Tensor]:
+    """RoPE on `[B,T,heads,Dr]`. Under autocast, the tables would make it fp32."""
+    rotate = apply_rotary_pos_emb_interleave if interleaved else apply_rotary_pos_emb
+    turned_q, turned_k = rotate(q, k, *rope, unsqueeze_dim=2)
+    return turned_q.to(q.dtype), turned_k.to(q.dtype)
+
+
+def indexer_forward(
+    indexer: Any, x: Tensor, q_latent: Any, step: Step, cache: Any, call: dict[str, Any]
+) -> Index:
+    """Its inputs come detached, so that its loss trains it alone."""
+    model_type, rotary = indexer.config.model_type, indexer.qk_rope_head_dim
+    q = indexer.wq_b(indexer.q_input_norm(x) if q_latent is None else q_latent)
+    q = q.unflatten(2, (indexer.n_heads, indexer.head_dim))
+    if hasattr(indexer, "softmax_scaling"):
+        q = indexer.softmax_scaling(q, call["position_ids"], head_dim_first=False)
+    k = indexer.k_norm(indexer.wk(x).to(indexer.k_norm.weight.dtype)).to(q.dtype)[:, :, None]
+
+    if getattr(indexer, "use_rope", True):
+        interleaved = getattr(indexer.config, "indexer_rope_interleave", None)
+        interleaved = model_type != "deepseek_v32" if interleaved is None else interleaved
+        start = indexer.head_dim - rotary if model_type == "hy_v4" else 0
+        sizes = start, rotary, indexer.head_dim - start - rotary
+        q_parts, k_parts = list(q.split(sizes, -1)), list(k.split(sizes, -1))
+        rope = [table.detach() for table in call["position_embeddings"]]
+        q_parts[1], k_parts[1] = _rotate(q_parts[1], k_parts[1], rope, interleaved)
+        q, k = torch.cat(q_parts, -1), torch.cat(k_parts, -1)
+    weights, topk = head_weights(indexer.weights_proj, x), indexer.index_topk
+    return token_index(q, weights, k[:, :, 0], topk, step.layout, cache, indexer.layer_idx)
+
+
+def _project(layer: Any, x: Tensor, step: Step, cache: Any, call: dict[str, Any]) -> Any:
+    """Return any query latent, q's two parts `[B,T,H,·]`, and the keys' two `[B,1,S,·]`."""
+    rotary = layer.qk_rope_head_dim
+    q_latent = layer.q_a_layernorm(layer.q_a_proj(x)) if hasattr(layer, "q_a_proj") else None
+    q = layer.q_proj(x) if q_latent is None else layer.q_b_proj(q_latent)
+    q_plain, q_rotary = q.unflatten(2, (-1, layer.qk_head_dim)).split(
+        [layer.qk_nope_head_dim, rotary], -1
+    )
+    borrows, kind = layer.kv_a_proj_with_mqa is None, "rope" if rotary else "nope"
+    if borrows:
+        k_rotary = q_rotary[:, :, :0]
+    else:
+        latent, k_rotary = layer.kv_a_proj_with_mqa(x).split([layer.kv_lora_rank, rotary], -1)
+        latent, k_rotary = layer.kv_a_layernorm(latent), k_rotary[:, :, None]
+    if rotary:
+        interleaved = getattr(layer.config, "rope_interleave", True)
+        q_rotary, k_rotary = _rotate(q_rotary, k_rotary, call["position_embeddings"], interleaved)
+    if hasattr(layer, "softmax_scaling"):
+        scaled = partial(layer.softmax_scaling, position_ids=call["position_ids"])
+        q_plain, q_rotary = (scaled(part, head_dim_first=False) for part in (q_plain, q_rotary))
+    if borrows:
+        return q_latent, q_plain, q_rotary, call["shared_kv_states"][kind]
+
+    keys = latent[:, None], k_rotary.transpose(1, 2).to(latent.dtype)
+    if cache is not None:
+        cached = cache.update(*keys, layer.layer_idx)
+        keys = cached if step.layout.continues else keys
+    if getattr(layer, "store_full_length_kv", False):
+        call["shared_kv_states"][kind] = keys
+    return q_latent, q_plain, q_rotary, keys
+
+
+def _head_mesh(layer: Any, heads: int) -> Any:
+    """The ranks among which tensor parallelism has shared out the heads, if it has."""
+    if heads == layer.num_heads:
+        return None
+    for weight in layer.kv_b_proj.parameters():
+        mesh = getattr(weight, "device_mesh", None)
+        if mesh is not None and mesh.ndim == 1 and mesh.size() * heads == layer.num_heads:
+            return mesh
+    raise ValueError(
+        f"q has {heads} of {layer.num_heads} heads, but kv_b_proj is not sharded alike"
+    )
+
+
+def attention_forward(
+    layer: Any, hidden_states: Tensor, attn_kernels_step: Step, cache: Any = None, **call: Any
+) -> tuple[Tensor | None, ...]:
+    x, step, selection = hidden_states, attn_kernels_step, None
+    q_latent, q_plain, q_rotary, keys = _project(layer, x, step, cache, call)
+    indices = call.get("prev_topk_indices")
+    if layer.indexer is not None:
+        inputs = x.detach(), None if q_latent is None else q_latent.detach(), step, cache, call
+        selection = Selection(step, cache, partial(layer.indexer, *inputs))
+        indices = selection.tokens(getattr(layer.config, "index_kpool_always_select_tail", True))
+    elif indices is None and not step.is_dense:
+        raise ValueError(f"layer {layer.layer_idx} is shared, but the one before has no indexer")
+
+    chosen, ranges, latent, k_rotary = step.layout.keys_for(indices, *(y[:, 0] for y in keys))
+    sink: Any = getattr(layer, "sinks", None)
+    values, _, *target = latent_attn(
+        q_plain.flatten(0, 1),
+        q_rotary.flatten(0, 1),
+        latent,
+        k_rotary,
+        layer.kv_b_proj,
+        chosen,
+        sm_scale=layer.scaling,
+        key_ranges=ranges,
+        sink=sink.to_local() if hasattr(sink, "to_local") else sink,
+        return_target=selection is not None and selection.learns,
+        max_seqlen=step.layout.longest,
+        head_mesh=_head_mesh(layer, q_plain.shape[2]),
+    )
+    values = values.reshape(*x.shape[:2], -1)
+    if hasattr(layer, "gate_proj"):
+        values = values * layer.gate_proj(x).sigmoid()
+    out = layer.o_proj(values)
+    if selection is not None and selection.learns:
+        out = selection.teach(layer.layer_idx, out, *target)
+    if not hasattr(layer, "skip_topk"):  # the model has no shared layers
+        return out, None
+    return out, None, indices if getattr(layer, "next_skip_topk", True) else None
+
+
+def covered(config: Any) -> int:
+    return int(config.index_topk)
+
+
+FORWARDS = {"Attention": attention_forward, "Indexer": indexer_forward}

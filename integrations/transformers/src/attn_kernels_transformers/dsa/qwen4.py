@@ -1,0 +1,70 @@
+"""`qwen4` and `qwen4_moe`: gated grouped heads, and an indexer whose keys are means of runs."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.models.qwen4.modeling_qwen4 import (
+    apply_rotary_pos_emb,
+    prepare_compression_groups,
+)
+
+from ..caching import with_cached
+from ..decoder import Step
+from . import grouped
+from .selection import Index, Selection, pooled_index
+
+_rotate = partial(apply_rotary_pos_emb, unsqueeze_dim=2)
+
+
+def indexer_forward(
+    indexer: Any, x: Tensor, rope: Any, counts: Tensor, step: Step, cache: Any
+) -> Index:
+    pool, size, layer_idx = indexer.compress_ratio, indexer.index_head_dim, indexer.layer_idx
+    cos, sin = (table.detach().expand(len(x), -1, -1) for table in rope)
+    heads = indexer.index_qk_proj(x).unflatten(2, (-1, size))
+    q = _rotate(indexer.q_layernorm(heads[:, :, :-1]), cos=cos, sin=sin)
+
+    # A run is rotated as its first token is, so an unfinished one is cached with its angles.
+    states = torch.cat([heads[:, :, -1], cos, sin], -1)
+    tail = None if cache is None else cache.get_compression_tail(layer_idx)
+    runs, tail = prepare_compression_groups(states, counts, pool, tail=tail)
+    k = indexer.k_layernorm(runs[..., :size].float().mean(2, keepdim=True).to(heads.dtype))
+    cos, sin = runs[:, :, 0, size:].chunk(2, -1)
+    k = _rotate(k, cos=cos, sin=sin)[:, :, 0]
+    if cache is not None:
+        k = cache.update_compressed_states(
+            k, layer_idx, counts, x.shape[1], pool, tail=tail, groups=runs
+        )
+    weights, topk = q.new_ones(q.shape[:3]), indexer.token_budget // pool
+    return pooled_index(q, weights, k, topk, pool, step.layout, counts)
+
+
+def attention_forward(
+    layer: Any,
+    hidden_states: Tensor,
+    position_embeddings: Any,
+    attention_mask: Tensor,
+    attn_kernels_step: Step,
+    cache: Any = None,
+    **checked_by_the_decoder: Any,
+) -> tuple[Tensor, None]:
+    x, rope, step, size = hidden_states, position_embeddings, attn_kernels_step, layer.head_dim
+    q, gate = layer.q_proj(x).unflatten(2, (-1, 2 * size)).chunk(2, -1)
+    k, v = (projection(x).unflatten(2, (-1, size)) for projection in (layer.k_proj, layer.v_proj))
+    q, k = _rotate(layer.q_norm(q), layer.k_norm(k), *rope)
+    k, v = with_cached(k, v, step.layout, cache, layer.layer_idx)
+    run_indexer = partial(layer.indexer, x.detach(), rope, attention_mask, step, cache)
+
+    def finish(values: Tensor) -> Tensor:
+        return layer.o_proj(values * gate.flatten(2).sigmoid())
+
+    return grouped.attend(layer, q, k, v, Selection(step, cache, run_indexer), finish), None
+
+
+def covered(config: Any) -> int:
+    return int(config.indexer_budget)
+
+
+FORWARDS = {"Attention": attention_forward, "Indexer": indexer_forward}

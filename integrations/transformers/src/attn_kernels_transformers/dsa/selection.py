@@ -1,0 +1,151 @@
+"""From an indexer's projections to the keys that it chooses, and from the attention to its loss."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dsa_indexer_kernels import (
+    dense_indexer_kl_loss,
+    indexer_kl_loss,
+    indexer_topk,
+    indexer_topk_decode,
+)
+
+from ..decoder import Step
+from ..layout import Layout, key_ranges
+
+PAGE = 64  # the decoding kernel reads a row of the cache as pages of this size
+FEW_QUERIES = 8  # up to this many a row are decoded, such as draft tokens
+
+
+class Index(NamedTuple):
+    """What an indexer's new forward gives. A key stands for `pool` tokens, in order of rank."""
+
+    q: Tensor  # [B,T,H,D]
+    weights: Tensor  # [B,T,H]
+    keys: Tensor  # [B,G,D]
+    first: Tensor  # [B,T], the first key that each query sees
+    end: Tensor  # [B,T]
+    topk: int
+    pool: int = 1
+
+    def packed(self) -> tuple[Tensor, Tensor, Tensor]:
+        q, weights, keys = (x.flatten(0, 1) for x in self[:3])
+        return q, weights, keys.to(q.dtype)
+
+
+def working_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which the ops take x."""
+    casts = not x.is_meta and torch.is_autocast_enabled(x.device.type) and x.itemsize < 8
+    return torch.get_autocast_dtype(x.device.type) if casts else x.dtype
+
+
+def head_weights(projection: Any, x: Tensor) -> Tensor:
+    """Each indexer head's weight. transformers keeps this projection in fp32 in some models."""
+    dtype = next((w.dtype for w in projection.parameters()), x.dtype)
+    weights = projection(x.to(dtype) if dtype.is_floating_point and dtype.itemsize > 1 else x)
+    return weights.to(torch.promote_types(weights.dtype, torch.float32)) * weights.shape[-1] ** -0.5
+
+
+def token_index(
+    q: Tensor, weights: Tensor, k: Tensor, topk: int, layout: Layout, cache: Any, layer_idx: int
+) -> Index:
+    """The index of an indexer that scores every token. Its keys `[B,T,D]` join any cache's."""
+    tokens = k.shape[1]
+    if not layout.continues:
+        k = layout.by_rank(k)
+    elif layout.places is not None and tokens > 1:
+        k = k.take_along_dim((~layout.kept).argsort(stable=True)[..., None], 1)
+    if cache is not None:
+        cached = cache.update_compressed_states(k, layer_idx, layout.counts, tokens)
+        k = cached if layout.continues else k
+    return Index(q, weights, k, layout.first, layout.end, topk)
+
+
+def pooled_index(
+    q: Tensor, weights: Tensor, k: Tensor, topk: int, pool: int, layout: Layout, counts: Tensor
+) -> Index:
+    """The index of keys that each pool a run of tokens. A query sees the runs that are complete.
+
+    `counts` is the mask that pooled them. In a packed row, it starts each sequence at a new run.
+    """
+    end = counts[..., counts.shape[-1] - q.shape[1] :] * layout.kept
+    first = end - (layout.end - layout.first)
+    return Index(q, weights, k, first // pool, end // pool, topk, pool)
+
+
+def _decode(index: Index) -> Tensor:
+    (batch, tokens), device = index.end.shape, index.q.device
+    keys = index.keys.to(working_dtype(index.q))
+    if spare := -keys.shape[1] % PAGE:
+        keys = F.pad(keys, (0, 0, 0, spare))
+    pages = keys.contiguous().view(-1, PAGE, keys.shape[2])
+    table = torch.arange(len(pages), dtype=torch.int32, device=device).view(batch, -1)
+    requests = None if tokens == 1 else torch.arange(batch * tokens, device=device) // tokens
+    q, weights, lengths = index.q.flatten(0, 1), index.weights.flatten(0, 1), index.end.flatten()
+    return indexer_topk_decode(q, weights, pages, table, lengths, index.topk, requests=requests)[0]
+
+
+class Selection:
+    """One layer's choice of keys.
+
+    Attributes:
+        chosen: `[B·T,topk]`, counted from each query's first key, or None if attention is dense.
+        learns: Whether `teach` is to be called.
+    """
+
+    def __init__(self, step: Step, cache: Any, run_indexer: Callable[[], Index]) -> None:
+        self.step, self.learns = step, step.losses is not None
+        self.chosen: Tensor | None = None
+        if step.is_dense and not self.learns and cache is None:
+            return
+        self.index = index = run_indexer()
+        if step.layout.continues and index.q.shape[1] <= FEW_QUERIES:
+            self.chosen = None if step.is_dense else _decode(index)
+            return
+        self.ranges = key_ranges(index.first, index.end, index.keys.shape[1])
+        if not step.is_dense:
+            self.chosen, self.probs = indexer_topk(
+                *index.packed(), index.topk, key_ranges=self.ranges
+            )
+
+    def tokens(self, with_tail: bool = True) -> Tensor | None:
+        """The chosen keys' tokens, and those of the query's own unfinished run."""
+        if self.chosen is None or (pool := self.index.pool) == 1:
+            return self.chosen
+        runs = self.chosen
+        if with_tail:
+            runs = torch.cat([runs, (self.index.end - self.index.first).view(-1, 1).int()], 1)
+        within = torch.arange(pool, dtype=torch.int32, device=runs.device)
+        return (runs[..., None] * pool + within).flatten(1)
+
+    def _by_key(self, mass: Tensor, pool: int, part: slice) -> Tensor:
+        """Sum the attention on each key's `pool` columns, and normalise it over the keys."""
+        keys = self.index.keys.shape[:2].numel() if self.chosen is None else self.index.topk
+        mass = F.pad(mass, (0, keys * pool - mass.shape[1])).unflatten(1, (keys, pool)).sum(2)
+        if self.chosen is None:
+            mass *= torch.arange(keys, device=mass.device) < self.ranges[part].diff()
+        return F.normalize(mass, p=1, dim=1, eps=torch.finfo(mass.dtype).tiny)
+
+    def teach(self, layer_idx: int, out: Tensor, target: Any, pool: int | None = None) -> Tensor:
+        """Add the indexer's loss to the call's, and return what stands for the layer's `out`.
+
+        Args:
+            target: The attention's, or if that is dense a function from a slice of queries to it.
+            pool: The target's columns for each key, if they are not the key's tokens.
+        """
+        as_it_is, pool = pool is None and self.index.pool == 1, pool or self.index.pool
+        inputs, ranges = self.index.packed(), self.ranges
+        if self.chosen is None:
+            wanted = target if as_it_is else lambda part: self._by_key(target(part), pool, part)
+            loss = dense_indexer_kl_loss(*inputs, wanted, key_ranges=ranges)
+        else:
+            wanted = target if as_it_is else self._by_key(target, pool, slice(None))
+            loss = indexer_kl_loss(
+                *inputs, self.chosen, wanted, key_ranges=ranges, probs=self.probs
+            )
+        assert self.step.losses is not None
+        return self.step.losses.add(layer_idx, loss, out)

@@ -1,0 +1,85 @@
+"""Replacing a module's `forward`, and putting it back.
+
+The module itself stays, and with it its parameters, hooks, sharding and place in the model. Hooks
+would not do instead: peft and others call `forward` directly.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+from torch import nn
+
+Call = dict[str, Any]
+
+
+def _slot(module: nn.Module) -> str:
+    """Under a `device_map`, `forward` is accelerate's, which moves the weights and calls this."""
+    return "_old_forward" if hasattr(module, "_old_forward") else "forward"
+
+
+def _refuse_replicas() -> NoReturn:
+    raise RuntimeError(
+        "nn.DataParallel cannot copy a patched or converted model. Launch with torchrun, or show "
+        "the process one GPU with CUDA_VISIBLE_DEVICES"
+    )
+
+
+class Replacement:
+    """A module's `attn_kernels_forward`. Once `new` is None it has been undone."""
+
+    def __init__(self, new: Callable[..., Any], stock: Callable[..., Any]) -> None:
+        self.new: Callable[..., Any] | None = new
+        self.stock = stock
+
+
+def _dispatch(module: nn.Module, own: Replacement, /, *args: Any, **kwargs: Any) -> Any:
+    """A wrapper that was put on later may still call this after the module is restored."""
+    return own.stock(*args, **kwargs) if own.new is None else own.new(module, *args, **kwargs)
+
+
+def is_replaced(module: nn.Module) -> bool:
+    return "attn_kernels_forward" in vars(module)
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether someone else has replaced what the module computes."""
+    forward = getattr(module, _slot(module))
+    stock = type(module).forward, _dispatch
+    return getattr(forward, "__func__", getattr(forward, "func", None)) not in stock
+
+
+def replace_forward(module: nn.Module, new: Callable[..., Any]) -> None:
+    """Call `new(module, ...)` instead."""
+    own = Replacement(new, getattr(module, _slot(module)))
+    forward: Any = partial(_dispatch, module, own)
+    # `Trainer` and `generate` read the signature.
+    forward.__signature__ = inspect.signature(partial(type(module).forward, module))
+    vars(module).update(
+        {_slot(module): forward},
+        attn_kernels_forward=own,
+        _replicate_for_data_parallel=_refuse_replicas,  # a copy would run the original's weights
+    )
+
+
+def restore_forward(module: nn.Module) -> None:
+    attributes, slot = vars(module), _slot(module)
+    own = attributes.pop("attn_kernels_forward")
+    own.new = None
+    del attributes["_replicate_for_data_parallel"]
+    if getattr(attributes.get(slot), "func", None) is _dispatch:
+        attributes[slot] = own.stock
+        if slot == "forward" and not has_own_forward(module):
+            del attributes[slot]
+
+
+def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: Call) -> Call:
+    """All of a call's arguments as keywords, with the cache under one name."""
+    names = list(inspect.signature(type(module).forward).parameters)[1:] if args else []
+    call = dict(**dict(zip(names[: len(args)], args, strict=True)), **kwargs)
+    if (cache := call.pop("past_key_values", None)) is not None:
+        if call.get("cache") is not None:
+            raise ValueError("give cache or past_key_values, not both")
+        call["cache"] = cache
+    return call

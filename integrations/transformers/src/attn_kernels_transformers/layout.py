@@ -1,0 +1,116 @@
+"""Which keys each query of a call sees, worked out once for all the layers.
+
+A token's *place* is its column in the batch or the cache. Its *rank* is its place once its row's
+padding is squeezed out. The kernels work on ranks, where what a query sees is one range.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .forwards import Call
+
+
+class Layout(NamedTuple):
+    """A call of B rows of T queries, each row with S places for keys."""
+
+    counts: Tensor  # transformers' running count of each row's kept tokens, ending with the call's
+    first: Tensor  # [B,T], the rank of the first token of each query's sequence
+    end: Tensor  # [B,T], one past the query's own rank, and 0 for padding
+    ranges: Tensor  # [B·T,2], the same as `key_ranges`, for the rows laid end to end
+    places: Tensor | None  # [B,S], the place of each rank, or None if nothing is padding
+    offsets: Tensor | None  # of the sequences in the rows laid end to end, if any row has several
+    longest: int  # no sequence is longer
+    continues: bool  # whether the keys come from the cache, and not from this call alone
+
+    @property
+    def kept(self) -> Tensor:
+        return self.end > 0
+
+    def by_rank(self, x: Tensor) -> Tensor:
+        """Move each row's kept tokens to the front of `[B,S,...]`."""
+        return x if self.places is None else pick(x, self.places)
+
+    def keys_for(self, indices: Tensor | None, *keys: Tensor) -> tuple[Any, ...]:
+        """Return indices, key ranges and packed keys for an op, from ranks and `[B,S,...]` keys.
+
+        A few queries on a long cache get only their chosen keys, so that a step copies no more.
+        """
+        batch, width = keys[0].shape[:2]
+        if indices is None or not self.continues or indices.numel() >= batch * width:
+            return indices, self.ranges, *(self.by_rank(x).flatten(0, 1) for x in keys)
+        queries, topk = indices.shape
+        chosen = indices.view(batch, -1).clamp(0, width - 1).long()
+        chosen = chosen if self.places is None else self.places.gather(1, chosen)
+        valid = (indices >= 0) & (indices < self.end.view(-1, 1))
+        slots = torch.arange(topk, dtype=torch.int32, device=indices.device)
+        bounds = torch.arange(0, (queries + 1) * topk, topk, device=indices.device)
+        gathered = (pick(x, chosen).flatten(0, 1) for x in keys)
+        return torch.where(valid, slots, -1), bounds.unfold(0, 2, 1), *gathered
+
+
+def pick(x: Tensor, columns: Tensor) -> Tensor:
+    """`x[b, columns[b]]` for every row b."""
+    return x[torch.arange(len(x), device=x.device)[:, None], columns]
+
+
+def key_ranges(first: Tensor, end: Tensor, width: int) -> Tensor:
+    """Ranges within rows of `width` keys, as ranges of those rows laid end to end."""
+    row = torch.arange(len(end), device=end.device)[:, None, None] * width
+    return (torch.stack([first, end], -1) + row).flatten(0, 1).int()
+
+
+def _sequence_starts(call: Call, kept: Tensor) -> Tensor:
+    """`[B,T]`, true for the kept tokens at which the call says that a new sequence starts."""
+    place = torch.arange(kept.numel(), device=kept.device).view(kept.shape)
+    previous = F.pad(torch.where(kept, place, -1).cummax(1).values, (1, -1), value=-1)
+
+    def step(x: Tensor) -> Tensor:
+        x = x.to(kept.device).expand_as(kept)
+        return x - x.flatten()[previous]
+
+    starts = torch.zeros_like(kept)
+    # Those with a third axis place an image's tokens on its grid, and need not rise.
+    if (positions := call.get("position_ids")) is not None and positions.ndim <= 2:
+        starts |= step(positions) <= 0
+    if (sequences := call.get("seq_idx")) is not None:
+        starts |= step(sequences) != 0
+    if (offsets := call.get("cu_seq_lens_q")) is not None:
+        offsets, of_keys = offsets.to(place), call.get("cu_seq_lens_k")
+        if of_keys is not None and not torch.equal(of_keys.to(place), offsets):
+            raise ValueError("cu_seq_lens_k must equal cu_seq_lens_q")
+        if offsets[0] != 0 or (offsets.diff() < 0).any() or offsets[-1] > kept.numel():
+            raise ValueError(f"cu_seq_lens_q must rise from 0 to at most {kept.numel()}: {offsets}")
+        starts |= step(torch.bucketize(place, offsets, right=True)) != 0
+    return starts & kept & (previous >= 0)
+
+
+def layout_of(call: Call, counts: Tensor, tokens: int, padded: bool, continues: bool) -> Layout:
+    """Lay out a call. One that may be packed waits for the device, to see whether it is.
+
+    Args:
+        counts: `[B,S+1]`: for each place, the kept tokens before it, and then all of them. It ends
+            with this call's tokens. A static cache's spare room is negative numbers at its start.
+    """
+    own = counts[:, counts.shape[1] - tokens - 1 :]
+    kept = own.diff() > 0
+    end = own[:, 1:] * kept
+    first, seen = torch.zeros_like(end), counts if continues else own
+    longest = width = seen.shape[1] - 1
+
+    offsets, places = None, None
+    if continues and any(call.get(name) is not None for name in ("seq_idx", "cu_seq_lens_q")):
+        raise ValueError("seq_idx and cu_seq_lens_q cannot be used to continue from a cache")
+    packs = any(call.get(name) is not None for name in ("position_ids", "seq_idx", "cu_seq_lens_q"))
+    if packs and not continues and (starts := _sequence_starts(call, kept)).any():
+        first = torch.where(starts, end - 1, 0).cummax(1).values * kept
+        offsets = F.pad(key_ranges(first, end, width)[:, 0].unique(), (0, 1), value=kept.numel())
+        longest = int((end - first).max())
+    if padded:
+        ranks = torch.arange(width, device=end.device).repeat(len(end), 1)
+        after = torch.searchsorted(seen.contiguous(), ranks, right=True)
+        places = (after - 1 + seen[:, :1]).clamp(0, width - 1)
+    ranges = key_ranges(first, end, width)
+    return Layout(counts, first, end, ranges, places, offsets, longest, continues)

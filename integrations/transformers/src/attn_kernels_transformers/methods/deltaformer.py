@@ -1,0 +1,106 @@
+"""DeltaFormer on a Llama's own heads. β starts at zero, where it is ordinary attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicLayer, StaticLayer
+
+from deltaformer_kernels import DeltaFormerCache, deltaformer_attn, deltaformer_decode
+
+from ..decoder import Step
+from ..layout import Layout, pick
+from .llama import Method, project
+
+
+class _WithState(DynamicLayer):
+    """A cache layer whose `state` has the keys and the corrected values, without padding.
+
+    The stock layer keeps one number for each place, by which it counts and crops them.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self.state = DeltaFormerCache()
+
+    def reset(self) -> None:
+        super().reset()
+        self.state.reset()
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        super().reorder_cache(beam_idx)
+        self.state.reorder(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.get_seq_length():
+            self.reorder_cache(torch.arange(len(self.keys)).repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.get_seq_length():
+            self.reorder_cache(torch.arange(len(self.keys), device=self.keys.device)[indices])
+
+
+class _StaticWithState(StaticLayer):
+    """The same, with a fixed capacity."""
+
+    def __init__(self, max_cache_len: int) -> None:
+        super().__init__(max_cache_len)
+        self.state = DeltaFormerCache(max_cache_len)
+
+    def reset(self) -> None:
+        super().reset()
+        self.state.reset()
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        super().reorder_cache(beam_idx)
+        self.state.reorder(beam_idx)
+
+
+def _packed(inputs: list[Tensor], layout: Layout, scale: float) -> Tensor:
+    """Padding is moved behind its row's last sequence, where no token sees it."""
+    q, k, v, beta = (layout.by_rank(x).flatten(0, 1)[None] for x in inputs)
+    out = deltaformer_attn(q, k, v, beta, cu_seqlens=layout.offsets, scale=scale)
+    out = out[0].unflatten(0, layout.end.shape)
+    if layout.places is None:
+        return out
+    return torch.where(layout.kept[..., None, None], pick(out, layout.end - 1), 0)
+
+
+def _cached(inputs: list[Tensor], layout: Layout, cache: Any, index: int, scale: float) -> Tensor:
+    (q, k, v, beta), state = inputs, cache.layers[index].state
+    state.crop(layout.counts[:, -q.shape[1] - 1])  # any tokens that transformers has taken back
+    places = q.new_zeros(len(q), 1, q.shape[1], 1)
+    cache.update(places, places, index)
+    mask = None if layout.places is None else layout.kept
+    out = deltaformer_decode(q, k, v, beta, mask, cache=state, scale=scale)
+    if state.capacity and not layout.continues and not torch.compiler.is_compiling():
+        for x in (state.layers[0].k, state.layers[0].u, state.layers[0].lengths):
+            torch._dynamo.mark_static_address(x)  # as the stock layer does, for CUDA graphs
+    return out
+
+
+class DeltaFormer(Method):
+    cache_layers = _WithState, _StaticWithState
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.options = {}
+
+    def extend(self, layer: Any, device: torch.device, dtype: torch.dtype) -> None:
+        sizes = self.config.hidden_size, self.config.num_attention_heads
+        layer.b_proj = nn.Linear(*sizes, device=device, dtype=dtype)
+        for weight in layer.b_proj.parameters():
+            nn.init.zeros_(weight)
+
+    @staticmethod
+    def attend(layer: Any, x: Tensor, rope: Any, step: Step, cache: Any) -> Tensor:
+        inputs, layout = [*project(layer, x, rope), layer.b_proj(x)], step.layout
+        if cache is not None:
+            out = _cached(inputs, layout, cache, layer.layer_idx, layer.scaling)
+        elif layout.offsets is not None:
+            out = _packed(inputs, layout, layer.scaling)
+        else:
+            q, k, v, beta = inputs
+            mask = None if layout.places is None else layout.kept
+            out = deltaformer_attn(q, k, v, beta, mask, scale=layer.scaling)
+        return layer.o_proj(out.flatten(2))

@@ -1,0 +1,127 @@
+"""Hash attention and QK-sparse attention on a Llama's own heads.
+
+Both give each head's queries and keys a bucket, and attend within it. Dropping has one bucket, and
+-1 for what it drops.
+"""
+
+from numbers import Real
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+from qksparse_kernels import hash_sparse_attn, lsh_buckets, qk_sparse_attn
+
+from ..caching import with_cached
+from ..decoder import Step
+from ..layout import Layout
+from .llama import Method, check_count, project
+
+_MASK_ELEMENTS = 2**27  # in one run of queries on a cache
+_PRIME = 2**31 - 1
+
+
+def _on_own_keys(
+    layer: Any, q: Tensor, k: Tensor, v: Tensor, buckets: list[Tensor], layout: Layout, count: int
+) -> Tensor:
+    """Attend within one call, where there are `count` buckets."""
+    if layout.places is not None:
+        buckets = [torch.where(layout.kept[..., None], ids, -1) for ids in buckets]
+    if layout.offsets is not None:  # each sequence gets buckets of its own
+        sequence = (layout.end - layout.first == 1).cumsum(1, dtype=torch.int32)[..., None]
+        buckets = [torch.where(ids >= 0, ids + count * sequence, -1) for ids in buckets]
+    elif count == 1:
+        return qk_sparse_attn(q, k, v, buckets[0] >= 0, buckets[1] >= 0, scale=layer.scaling)
+    return hash_sparse_attn(q, k, v, buckets[0], buckets[1], scale=layer.scaling)
+
+
+def _on_a_cache(
+    layer: Any, q: Tensor, k: Tensor, v: Tensor, buckets: list[Tensor], layout: Layout
+) -> Tensor:
+    """qksparse has no kernel for fewer queries than keys, so this is PyTorch's, under a mask."""
+    groups, rank = k.shape[2], torch.arange(k.shape[1], device=k.device)
+    k_bucket = rearrange(buckets[1], "b s g -> b g 1 1 s")
+
+    def run(q: Tensor, q_bucket: Tensor, end: Tensor) -> Tensor:
+        q_bucket = rearrange(q_bucket, "b t (g r) -> b g t r 1", g=groups)
+        seen = (q_bucket == k_bucket) & (q_bucket >= 0) & (rank < end[:, None, :, None, None])
+        seen, stacked = seen.flatten(2, 3), rearrange(q, "b t (g r) d -> b g (t r) d", g=groups)
+        alone = ~seen.any(-1, keepdim=True)
+        inputs = stacked, k.transpose(1, 2), v.transpose(1, 2), seen | alone
+        out = F.scaled_dot_product_attention(*inputs, scale=layer.scaling).masked_fill(alone, 0)
+        return rearrange(out, "b g (t r) d -> b t (g r) d", t=q.shape[1])
+
+    size = max(1, _MASK_ELEMENTS // (len(q) * q.shape[2] * k.shape[1]))
+    return torch.cat(list(map(run, *(x.split(size, 1) for x in (q, buckets[0], layout.end)))), 1)
+
+
+class _Bucketed(Method):
+    @staticmethod
+    def buckets(layer: Any, x: Tensor, positions: Tensor, is_key: bool, cached: bool) -> Tensor:
+        """int32 `[B,T,heads]`, for q or k at these positions in their sequences."""
+        raise NotImplementedError
+
+    @classmethod
+    def attend(cls, layer: Any, x: Tensor, rope: Any, step: Step, cache: Any) -> Tensor:
+        (q, k, v), layout = project(layer, x, rope), step.layout
+        k, v = with_cached(k, v, layout, cache, layer.layer_idx)
+        positions = of_keys = layout.end - layout.first - 1
+        if layout.continues:
+            k, v = layout.by_rank(k), layout.by_rank(v)
+            of_keys = torch.arange(k.shape[1], device=k.device).expand(len(k), -1)
+        buckets = [
+            cls.buckets(layer, q, positions, False, cache is not None),
+            cls.buckets(layer, k, of_keys, True, cache is not None),
+        ]
+        if layout.continues:
+            out = _on_a_cache(layer, q, k, v, buckets, layout)
+        else:
+            out = _on_own_keys(layer, q, k, v, buckets, layout, layer.num_buckets)
+        return layer.o_proj(out.flatten(2))
+
+
+class Hash(_Bucketed):
+    """Each KV head has one random hash for good, so a cached key keeps its bucket."""
+
+    def __init__(self, config: Any, *, num_buckets: int) -> None:
+        super().__init__(config)
+        self.options = {"num_buckets": check_count("num_buckets", num_buckets, least=2)}
+        if num_buckets % 2:
+            raise ValueError(f"num_buckets must be even, got {num_buckets}")
+
+    def extend(self, layer: Any, device: torch.device, dtype: torch.dtype) -> None:
+        layer.num_buckets = self.options["num_buckets"]
+        shape = self.config.num_key_value_heads, layer.head_dim, layer.num_buckets // 2
+        rotations = F.normalize(torch.randn(shape, device=device), dim=1)
+        layer.register_buffer("rotations", rotations.to(dtype))
+
+    @staticmethod
+    def buckets(layer: Any, x: Tensor, positions: Tensor, is_key: bool, cached: bool) -> Tensor:
+        return lsh_buckets(x, layer.num_buckets, rotations=layer.rotations)
+
+
+class Drop(_Bucketed):
+    """Training drops at random. Otherwise a fixed pattern does, so a cached key stays as it was."""
+
+    def __init__(self, config: Any, *, sparsity: float) -> None:
+        super().__init__(config)
+        if not (isinstance(sparsity, Real) and 0 <= sparsity < 1):
+            raise ValueError(f"sparsity must be at least 0 and below 1, got {sparsity!r}")
+        self.options = {"sparsity": float(sparsity)}
+
+    def extend(self, layer: Any, device: torch.device, dtype: torch.dtype) -> None:
+        layer.num_buckets, layer.sparsity = 1, self.options["sparsity"]
+
+    @staticmethod
+    def buckets(layer: Any, x: Tensor, positions: Tensor, is_key: bool, cached: bool) -> Tensor:
+        if layer.training and not cached:
+            draws = torch.randint(_PRIME, x.shape[:3], device=x.device)
+        else:  # saved models depend on this hash, so a change to it needs a new format version
+            head = torch.arange(x.shape[2], device=x.device)
+            draws = positions[..., None] + 1
+            for salt in (head, 2 * layer.layer_idx + is_key, 0):
+                draws = ((draws + 1_000_003) * 48_271 + salt) % _PRIME
+                draws = draws * draws % _PRIME
+        return (draws >= int(layer.sparsity * _PRIME)).int() - 1

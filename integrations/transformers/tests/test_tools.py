@@ -1,0 +1,182 @@
+"""With the tools around a model: `Trainer`, peft, quantised checkpoints, offloading and ranks."""
+
+import copy
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from tiny import DSA, METHODS, VOCAB, each, error, of_indexers, ours, stock_model, text, train_step
+
+from attn_kernels_transformers import convert, from_pretrained, log_indexer_loss, patch, unpatch
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*checkpointing")
+DATA = [
+    {"input_ids": row, "labels": row} for row in (torch.arange(160) % (VOCAB - 1) + 1).view(8, 20)
+]
+
+
+def trainer_for(model, folder, batch=8, **options):
+    options = {"max_steps": 2, "logging_steps": 1, "save_strategy": "no", "optim": "sgd"} | options
+    arguments = transformers.TrainingArguments(
+        folder,
+        use_cpu=True,
+        learning_rate=0.1,
+        per_device_train_batch_size=batch,
+        gradient_accumulation_steps=8 // batch,
+        **options,
+    )
+    return transformers.Trainer(model, arguments, train_dataset=DATA, eval_dataset=DATA)
+
+
+@each("glm_moe_dsa", "mistral_large4", "qwen4", "dsa", "deltaformer", "hash")
+def test_trainer_with_accumulation_and_checkpointing(name, tmp_path):
+    start, runs = ours(name), []
+    for options in ({}, {"batch": 2, "gradient_checkpointing": True}):
+        trainer = trainer_for(copy.deepcopy(start), tmp_path, **options)
+        log_indexer_loss(trainer)
+        trainer.train()
+        logs = [[x["loss"], x.get("indexer_loss", 0.0)] for x in trainer.state.log_history[:2]]
+        runs.append((trainer.model.state_dict(), logs))
+    torch.testing.assert_close(*runs, atol=1e-4, rtol=1e-3)
+    first = train_step(start, torch.stack([row["labels"] for row in DATA]))[0]
+    expected = [first.loss.item(), float(first.get("indexer_loss", 0))]
+    assert logs[0] == pytest.approx(expected, abs=1e-3)
+    for key, weight in of_indexers(dict(start.named_parameters())).items():
+        assert not torch.equal(weight, runs[1][0][key]), key
+    assert trainer.evaluate()["eval_loss"] < expected[0] - expected[1]
+
+
+@each("deepseek_v32", "dsa", "drop")
+def test_trainer_resumes_with_a_smoothed_loss_under_autocast(name, tmp_path):
+    options = {
+        "label_smoothing_factor": 0.1,
+        "bf16": True,
+        "save_strategy": "steps",
+        "save_steps": 1,
+    }
+    start = ours(name)
+    whole, resumed = (trainer_for(copy.deepcopy(start), tmp_path, **options) for _ in range(2))
+    whole.train()
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
+    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict())
+    for key, weight in of_indexers(start.state_dict()).items():
+        assert not torch.equal(weight, whole.model.get_parameter(key))
+
+
+def with_lora(model, **options):
+    torch.manual_seed(1)
+    options = {"target_modules": "all-linear", "init_lora_weights": False} | options
+    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
+
+
+@each("glm_moe_dsa", "hy_v4", "qwen4")
+@pytest.mark.parametrize("patched_first", [False, True])
+@pytest.mark.parametrize("whole_indexer", [False, True])
+def test_lora_on_every_linear_layer(name, patched_first, whole_indexer):
+    options = {"modules_to_save": ["indexer"]} if whole_indexer else {}
+    tokens, own, theirs = text(2, 30), stock_model(name), with_lora(stock_model(name), **options)
+    model = with_lora(patch(own), **options) if patched_first else patch(with_lora(own, **options))
+    theirs.load_state_dict(model.state_dict())
+    if not whole_indexer:  # the stock layers give their indexer no positional argument for peft
+        (out, grads), (expected, their_grads) = (train_step(x, tokens) for x in (model, theirs))
+        assert error(out.logits, expected.logits) < 1e-4
+        assert max(error(grads[key], grad) for key, grad in their_grads.items()) < 1e-3
+        assert torch.equal(*(x.eval().generate(tokens, max_new_tokens=4) for x in (model, theirs)))
+    grads = train_step(model, tokens)[1]
+    assert set(grads) == {key for key, x in model.named_parameters() if x.requires_grad}
+    assert of_indexers(grads)
+    logits = model.eval()(tokens).logits
+    assert error(unpatch(model.merge_and_unload())(tokens).logits, logits) < 1e-4
+
+
+@each("dsa", "deltaformer")
+def test_lora_on_a_converted_model(name, tmp_path):
+    model, tokens = with_lora(ours(name)), text(2, 30)
+    assert all(grad.any() for grad in train_step(model, tokens)[1].values())
+    expected = model.eval().generate(tokens, max_new_tokens=4)
+    model.merge_and_unload().save_pretrained(tmp_path)
+    assert torch.equal(from_pretrained(tmp_path).generate(tokens, max_new_tokens=4), expected)
+
+
+def test_a_block_scaled_fp8_checkpoint(tmp_path):
+    """Without a GPU transformers dequantises as it loads, so this keeps the blocks by hand too."""
+    stock, tokens = stock_model("deepseek_v32"), text(2, 30)
+    stock.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [8, 8]}
+    stock.save_pretrained(tmp_path)
+    weights = {key: x.clone() for key, x in load_file(tmp_path / "model.safetensors").items()}
+    for key in [key for key, x in weights.items() if "self_attn" in key and x.ndim == 2]:
+        blocks = weights[key].unflatten(0, (-1, 8)).unflatten(2, (-1, 8))
+        scale = blocks.abs().amax((1, 3), keepdim=True) / 448
+        weights[key] = (blocks / scale).to(torch.float8_e4m3fn).view(weights[key].shape)
+        weights[f"{key}_scale_inv"] = scale[:, 0, :, 0].contiguous()
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    loaded = type(stock).from_pretrained(tmp_path, dtype=torch.float32)
+    expected = loaded(tokens).logits
+    assert 0 < error(expected, stock(tokens).logits) < 0.5
+    assert error(patch(loaded)(tokens).logits, expected) < 1e-5
+
+    class BlockScaled(torch.nn.Linear):
+        def forward(self, x):
+            return x @ (self.weight.float() * self.scale.kron(torch.ones(8, 8))).T
+
+    for key, module in loaded.named_modules():
+        if (scale := weights.get(f"{key}.weight_scale_inv")) is not None:
+            module.__class__, module.scale = BlockScaled, scale
+            module.weight = torch.nn.Parameter(weights[f"{key}.weight"], requires_grad=False)
+    assert error(loaded(tokens).logits, expected) < 1e-5
+
+
+def offloaded(kind, folder, model):
+    layers = [key for key, x in model.named_modules() if type(x).__name__.endswith("DecoderLayer")]
+    inside = tuple(f"{key}." for key in layers)
+    others = {key.rpartition(".")[0] for key in model.state_dict() if not key.startswith(inside)}
+    device_map = dict.fromkeys([*others, layers[0]], "cpu") | dict.fromkeys(layers[1:], "disk")
+    return kind.from_pretrained(folder, device_map=device_map, offload_folder=folder / "offloaded")
+
+
+@each(*DSA, *METHODS)
+def test_a_device_map_that_offloads(name, tmp_path):
+    model, tokens = ours(name), text(2, 20)
+    expected = model.generate(tokens, max_new_tokens=4)
+    model.save_pretrained(tmp_path)
+    loaded = offloaded(type(model), tmp_path, model)
+    loaded = patch(loaded) if name in DSA else loaded
+    assert any(x.is_meta for x in loaded.parameters())
+    assert torch.equal(loaded.generate(tokens, max_new_tokens=4), expected)
+    if name in DSA:
+        assert loaded.train()(tokens).indexer_loss > 0
+        assert torch.equal(unpatch(loaded).eval().generate(tokens, max_new_tokens=4), expected)
+
+
+@pytest.mark.parametrize(("method", "options"), [("deltaformer", {}), ("dsa", {"topk": 30})])
+def test_converting_an_offloaded_model(method, options, tmp_path):
+    stock, tokens = stock_model("qwen3"), text(2, 20)
+    stock.save_pretrained(tmp_path)
+    model = convert(offloaded(type(stock), tmp_path, stock), method, **options)
+    assert torch.equal(*(x.generate(tokens, max_new_tokens=4) for x in (model, stock)))
+
+
+def test_on_two_ranks(tmp_path):
+    script = Path(__file__).with_name("on_two_ranks.py")
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    env = {
+        "PYTHONPATH": os.pathsep.join(sys.path),
+        "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",
+    }
+    child = subprocess.run(
+        [sys.executable, *torchrun, "--nproc-per-node=2", script],
+        cwd=tmp_path,
+        env=os.environ | env,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert child.returncode == 0, child.stderr[-6000:]
+    assert child.stdout.count("every check passed") == 2
