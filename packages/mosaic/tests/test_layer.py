@@ -127,3 +127,13 @@ def test_batch_first():
     other.load_state_dict(layer.state_dict())
     x = torch.randn(2, TOKENS, 96)
     torch.testing.assert_close(other(x), layer(x.transpose(0, 1)).transpose(0, 1))
+
+
+def test_biases_and_a_scale():
+    config = replace(CONFIG, rope=False)
+    layer = MosaicAttention(config, False, bias=True, softmax_scale=0.5)
+    doubled, x = MosaicAttention(config, False, bias=True), torch.randn(TOKENS, 2, 96)
+    weights = layer.state_dict()
+    assert sum(name.endswith("bias") for name in weights) == 5
+    doubled.load_state_dict({name: 2 * y if "to_q" in name else y for name, y in weights.items()})
+    torch.testing.assert_close(layer(x), doubled(x))

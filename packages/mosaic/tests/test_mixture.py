@@ -6,7 +6,11 @@ import torch
 
 from mosaic_kernels import attn_topk, block_means, mosaic_attn_func, reference
 from mosaic_kernels._shared.dev.testing import assert_op_accurate, nan_filled_buffers
-from mosaic_kernels.testing import assert_mixture_matches_definition, make_inputs
+from mosaic_kernels.testing import (
+    assert_mixture_matches_definition,
+    make_inputs,
+    mixture_by_definition,
+)
 
 pytestmark = pytest.mark.interpreted
 
@@ -111,3 +115,17 @@ def test_softcap_reaches_every_branch(device, dtype):
         {"q": q, "k": k, "v": v},
         grad_out,
     )
+
+
+def test_softmax_scale_reaches_every_branch(device, dtype):
+    (q, k, v, weights), grad_out = make_inputs(1, 150, 1, 64, dtype=dtype, device=device)
+    inputs = [q + 0.5, k + 0.5, v, weights]
+    definition = mixture_by_definition(inputs, 100, 64, 2, True, "released", None)
+    assert_op_accurate(
+        lambda *x: mosaic_attn_func(*x, 100, 64, 2, False, softmax_scale=0.25),
+        lambda q, *others: definition(2 * q, *others),
+        dict(zip(("q", "k", "v", "weights"), inputs, strict=True)),
+        grad_out,
+    )
+    with pytest.raises(ValueError, match="softmax_scale must be positive, got -1"):
+        mosaic_attn_func(*inputs, 100, 64, 2, False, softmax_scale=-1)

@@ -1,5 +1,6 @@
 """Mosaic's block-sparse attention for PyTorch, with Triton kernels tuned for Hopper."""
 
+from .grids import grid_order
 from .layers import MosaicAttention, MosaicConfig
 from .ops import attn_topk, block_means, mosaic_attn_func, mosaic_sparse_attn
 
@@ -10,6 +11,7 @@ __all__ = [
     "MosaicConfig",
     "attn_topk",
     "block_means",
+    "grid_order",
     "mosaic_attn_func",
     "mosaic_sparse_attn",
 ]

@@ -113,6 +113,8 @@ class MosaicAttention(nn.Module):
         no_compression: Drop the compressed branch.
         head_grouping: As for `attn_topk`.
         batch_first: Take and give `[B,T,dim]` instead.
+        bias: Whether the projections have one. The released weights have none.
+        softmax_scale: As for `mosaic_attn_func`.
     """
 
     def __init__(
@@ -123,6 +125,8 @@ class MosaicAttention(nn.Module):
         *,
         head_grouping: HeadGrouping = "released",
         batch_first: bool = False,
+        bias: bool = False,
+        softmax_scale: float | None = None,
     ) -> None:
         super().__init__()
         dim, heads = config.dim, config.num_heads
@@ -139,15 +143,15 @@ class MosaicAttention(nn.Module):
         self.sparse_block_count = config.sparse_block_count
         self.block_attn_only, self.no_compression = block_attn_only, no_compression
         self.head_grouping, self.rope = head_grouping, bool(config.rope)
-        self.batch_first = batch_first
+        self.batch_first, self.softmax_scale = batch_first, softmax_scale
 
-        self.to_q = nn.Linear(dim, heads * self.head_dim, bias=False)
-        self.to_k = nn.Linear(dim, self.num_kv_heads * self.head_dim, bias=False)
-        self.to_v = nn.Linear(dim, self.num_kv_heads * self.head_dim, bias=False)
-        self.to_o = nn.Linear(heads * self.head_dim, dim, bias=False)
+        self.to_q = nn.Linear(dim, heads * self.head_dim, bias=bias)
+        self.to_k = nn.Linear(dim, self.num_kv_heads * self.head_dim, bias=bias)
+        self.to_v = nn.Linear(dim, self.num_kv_heads * self.head_dim, bias=bias)
+        self.to_o = nn.Linear(heads * self.head_dim, dim, bias=bias)
         if not block_attn_only:
             check_block_size("sparse_block_size", config.sparse_block_size)
-            self.to_strategy_combine_mlp = nn.Linear(dim, 3 * heads, bias=False)
+            self.to_strategy_combine_mlp = nn.Linear(dim, 3 * heads, bias=bias)
         if self.rope:
             self.q_rope = SphericalRoPE(self.head_dim, config.rope_theta)
             self.k_rope = SphericalRoPE(self.head_dim, config.rope_theta)
@@ -190,5 +194,6 @@ class MosaicAttention(nn.Module):
             self.block_attn_only,
             self.no_compression,
             head_grouping=self.head_grouping,
+            softmax_scale=self.softmax_scale,
         )
         return self.to_o(self._switch(out).flatten(2))

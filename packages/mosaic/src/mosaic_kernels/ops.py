@@ -234,6 +234,7 @@ def mosaic_attn_func(
     *,
     head_grouping: HeadGrouping = "released",
     softcap: float | None = None,
+    softmax_scale: float | None = None,
 ) -> Tensor:
     """Mosaic's three branches, weighted and summed, with gradients for q, k, v and the weights.
 
@@ -241,8 +242,8 @@ def mosaic_attn_func(
     1. compressed: dense attention among the blocks' means; a token gets its block's output.
     2. selected: `mosaic_sparse_attn` on the `attn_topk` of the blocks' means.
 
-    A part-filled window or block uses only its real tokens. The scale is D^-½. When a branch is
-    dropped, the weights that remain are divided by their sum plus 1e-8.
+    A part-filled window or block uses only its real tokens. When a branch is dropped, the weights
+    that remain are divided by their sum plus 1e-8.
 
     Args:
         q, k, v: As for `mosaic_sparse_attn`.
@@ -254,6 +255,7 @@ def mosaic_attn_func(
         no_compression: Drop branch 1.
         head_grouping: As for `attn_topk`.
         softcap: Caps the scores of all three branches. The choice of blocks does not see it.
+        softmax_scale: Positive, for all three branches. Defaults to D^-½.
 
     Returns:
         `[B,T,H,D]`.
@@ -264,7 +266,10 @@ def mosaic_attn_func(
     q, k, v = checks.prepare_qkv(q, k, v)
     block_attn_size = checks.check_integer("block_attn_size", block_attn_size, least=1)
     gqa, compress = is_gqa(head_grouping), not no_compression
-    scoring = Scoring(q.shape[-1] ** -0.5, checks.check_softcap(softcap))
+    scale = checks.resolve_scale("softmax_scale", softmax_scale, q.shape[-1])
+    if scale <= 0:  # the blocks with the highest scores would then get the least attention
+        raise ValueError(f"softmax_scale must be positive, got {scale}")
+    scoring = Scoring(scale, checks.check_softcap(softcap))
     if block_attn_only:
         return _local(q, k, v, block_attn_size, scoring)
     sparse_block_size = check_block_size("sparse_block_size", sparse_block_size)
