@@ -173,6 +173,8 @@ def test_the_stage_is_saved(tmp_path):
     model.save_pretrained(tmp_path)
     loaded = from_pretrained(tmp_path).train()
     torch.testing.assert_close(dict(loaded(tokens)), dict(model.train()(tokens)))
+    patch(loaded).save_pretrained(tmp_path / "later")
+    assert from_pretrained(tmp_path / "later").config.attn_kernels["options"]["stage"] == "sparse"
 
 
 def test_what_loading_refuses(tmp_path):

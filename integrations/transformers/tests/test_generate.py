@@ -147,6 +147,17 @@ def test_a_cache_that_was_made_without_a_config(name):
 
 
 @each("dsa", "deltaformer")
+@torch.no_grad()
+def test_repeating_and_selecting_a_caches_rows(name):
+    model, tokens = converted(name), text(2, 12)
+    cache = model(tokens[:, :-1]).cache
+    cache.batch_repeat_interleave(2)
+    cache.batch_select_indices(torch.tensor([3, 2, 0]))
+    tokens = tokens[[1, 1, 0]]
+    assert error(model(tokens[:, -1:], cache=cache).logits, model(tokens).logits[:, -1:]) < 1e-5
+
+
+@each("dsa", "deltaformer")
 def test_the_dense_models_cache_is_refused(name):
     cache = stock_model("llama")(text(1, 5)).cache
     with pytest.raises(ValueError, match="filled by a model that was not converted"):

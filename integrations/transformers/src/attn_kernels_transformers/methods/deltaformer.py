@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.cache_utils import DynamicLayer, StaticLayer
+from transformers.cache_utils import CacheLayerMixin, DynamicLayer, StaticLayer
 
 from deltaformer_kernels import DeltaFormerCache, deltaformer_attn, deltaformer_decode
 
@@ -13,7 +13,7 @@ from ..layout import Layout, pick
 from .llama import Method, project
 
 
-class _WithState(DynamicLayer):
+class _WithState(CacheLayerMixin):
     """A cache layer whose `state` has the keys and the corrected values, without padding.
 
     The stock layer keeps one number for each place, by which it counts and crops them.
@@ -21,7 +21,7 @@ class _WithState(DynamicLayer):
 
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        self.state = DeltaFormerCache()
+        self.state = DeltaFormerCache(options.get("max_cache_len"))
 
     def reset(self) -> None:
         super().reset()
@@ -31,6 +31,12 @@ class _WithState(DynamicLayer):
         super().reorder_cache(beam_idx)
         self.state.reorder(beam_idx)
 
+
+class _Static(_WithState, StaticLayer):
+    pass
+
+
+class _Dynamic(_WithState, DynamicLayer):
     def batch_repeat_interleave(self, repeats: int) -> None:
         if self.get_seq_length():
             self.reorder_cache(torch.arange(len(self.keys)).repeat_interleave(repeats))
@@ -38,22 +44,6 @@ class _WithState(DynamicLayer):
     def batch_select_indices(self, indices: Tensor) -> None:
         if self.get_seq_length():
             self.reorder_cache(torch.arange(len(self.keys), device=self.keys.device)[indices])
-
-
-class _StaticWithState(StaticLayer):
-    """The same, with a fixed capacity."""
-
-    def __init__(self, max_cache_len: int) -> None:
-        super().__init__(max_cache_len)
-        self.state = DeltaFormerCache(max_cache_len)
-
-    def reset(self) -> None:
-        super().reset()
-        self.state.reset()
-
-    def reorder_cache(self, beam_idx: Tensor) -> None:
-        super().reorder_cache(beam_idx)
-        self.state.reorder(beam_idx)
 
 
 def _packed(inputs: list[Tensor], layout: Layout, scale: float) -> Tensor:
@@ -80,7 +70,7 @@ def _cached(inputs: list[Tensor], layout: Layout, cache: Any, index: int, scale:
 
 
 class DeltaFormer(Method):
-    cache_layers = _WithState, _StaticWithState
+    cache_layers = _Dynamic, _Static
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
