@@ -95,7 +95,13 @@ def add_test_session(project: Path) -> None:
         uses_triton = '"triton' in settings
         if compiles and uses_triton and sys.platform == "linux" and not session.posargs:
             env = with_another(session, OLDEST_TRITON, "--no-deps")
-            pytest(session, project / "tests", "-m", "compiles and not tilelang", env=env)
+            pytest(
+                session,
+                project / "tests",
+                "-m",
+                "compiles and not tilelang and not newest",
+                env=env,
+            )
 
     test.__doc__ = f"Test {project.name} alone, installed from its wheel."
     nox.session(test, name=f"test-{project.name}")

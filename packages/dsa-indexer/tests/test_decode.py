@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from dsa_indexer_kernels import indexer_topk, indexer_topk_decode, quantize_fp8, write_keys
-from dsa_indexer_kernels._shared.dev.testing import capture, no_host_sync
+from dsa_indexer_kernels._shared.dev.testing import acting_as, capture, no_host_sync
 from dsa_indexer_kernels.decode import library, reference
 from dsa_indexer_kernels.decode.testing import assert_selects_best, make_inputs
 
@@ -172,3 +172,15 @@ def test_a_cache_past_two_to_the_31_elements():
     indices, slots = indexer_topk_decode(*x, 99)
     results = indexer_topk_decode(*x[:2], big, x.page_table + shift, x.lengths, 99)
     assert all(map(torch.equal, results, (indices, slots + 64 * shift)))
+
+
+@pytest.mark.gpu
+@both_caches
+def test_other_gpus_kernels(fp8):
+    with acting_as(86):
+        x = make_inputs([0, 65, 3000], fp8=fp8, dtype=torch.bfloat16, device="cuda")
+        assert_selects_best(x, 101)
+        k, slots = x.q[:, 0], torch.tensor([5, 70, 71], device="cuda")
+        write_keys(written := x.cache.clone(), k, slots)
+    write_keys(x.cache, k, slots)
+    torch.testing.assert_close(written, x.cache, rtol=0, atol=0, equal_nan=True)

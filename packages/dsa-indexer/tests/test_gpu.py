@@ -1,5 +1,6 @@
 """Production sizes, races and memory errors."""
 
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -10,10 +11,16 @@ from dsa_indexer_kernels import (
     dense_indexer_kl_loss,
     indexer_kl_loss,
     indexer_topk,
+    quantize_fp8,
     reference,
 )
 from dsa_indexer_kernels._shared.accuracy import assert_accurate, get_err_ratio
-from dsa_indexer_kernels._shared.dev.testing import output_and_gradients
+from dsa_indexer_kernels._shared.dev.testing import (
+    acting_as,
+    assert_repeats,
+    deterministic,
+    output_and_gradients,
+)
 from dsa_indexer_kernels._shared.offsets import key_rows
 from dsa_indexer_kernels._shared.runtime.card import peak_mib
 from dsa_indexer_kernels.testing import (
@@ -40,25 +47,57 @@ def step(inputs, topk, **options):
 
 
 @pytest.mark.parametrize(
-    ("heads", "dtype", "wgmma"),
-    [(64, torch.bfloat16, True), (32, torch.float16, True), (64, torch.bfloat16, False)],
+    ("heads", "dtype", "card"),
+    [(64, torch.bfloat16, 90), (32, torch.float16, 90), (64, torch.bfloat16, 86)],
 )
-def test_at_size(heads, dtype, wgmma, monkeypatch):
-    from dsa_indexer_kernels._shared.gathering import compiling as tilelang_tools
-
+def test_at_size(heads, dtype, card):
     inputs, ranges = make(200, heads, 128, keys=8192, dtype=dtype), causal(7992, 8192)
-    if not wgmma:  # the backward that other GPUs get
-        gpu = tilelang_tools.gpu_of(inputs[0])._replace(wgmma=False)
-        monkeypatch.setattr(tilelang_tools, "gpu_of", lambda x: gpu)
-    indices, probs = assert_selects_best(inputs, 2048, key_ranges=ranges)
-    for given in (None, probs):
-        assert_loss_matches_definition(
-            inputs, indices, random_target(indices), given, key_ranges=ranges
-        )
+    with acting_as(card):
+        indices, probs = assert_selects_best(inputs, 2048, key_ranges=ranges)
+        for given in (None, probs):
+            target = random_target(indices)
+            assert_loss_matches_definition(inputs, indices, target, given, key_ranges=ranges)
 
 
-@pytest.mark.parametrize(("heads", "dtype"), [(64, torch.bfloat16), (32, torch.float16)])
-def test_the_ragged_warm_up_at_size(heads, dtype):
+@pytest.mark.parametrize(
+    ("heads", "topk", "dtype", "card"),
+    [
+        (128, 100, torch.bfloat16, 90),
+        (32, 100, torch.float16, 90),
+        (32, 700, torch.bfloat16, 90),  # on dense tiles
+        (64, 100, torch.bfloat16, 86),
+    ],
+)
+def test_ragged_gradients_repeat(heads, topk, dtype, card, monkeypatch):
+    monkeypatch.setattr("dsa_indexer_kernels._shared.gathering.shares.SCRATCH_BYTES", 2**24)
+    inputs, offsets = make(1501, heads, 128, dtype=dtype), torch.tensor([0, 77, 1490])
+    with acting_as(card), deterministic():
+        indices, _ = indexer_topk(*inputs, topk, offsets)
+        assert_loss_matches_definition(inputs, indices, random_target(indices), offsets=offsets)
+        assert_repeats(lambda: step(inputs, topk, offsets=offsets))
+
+
+@pytest.mark.parametrize(("dim", "scale_fmt"), [(256, None), (128, "ue8m0")])
+def test_fp8_without_fp8_tensor_cores(dim, scale_fmt):
+    q, weights, k = make(300, 64, dim)
+    rounded, scale = quantize_fp8(k, scale_fmt=scale_fmt)
+    expected = indexer_topk(q, weights, k, 300, fp8=True, scale_fmt=scale_fmt)
+    with acting_as(86):
+        as_bits, same_scale = quantize_fp8(k, scale_fmt=scale_fmt)
+        result = indexer_topk(q, weights, k, 300, fp8=True, scale_fmt=scale_fmt)
+    assert torch.equal(as_bits.view(torch.uint8), rounded.view(torch.uint8))
+    assert torch.equal(same_scale, scale)
+    torch.testing.assert_close(result, expected, atol=1e-5, rtol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("heads", "dtype", "card", "in_order"),
+    [
+        *[(64, torch.bfloat16, card, x) for card in (86, 90) for x in (False, True)],
+        *[(32, torch.float16, 90, x) for x in (False, True)],
+    ],
+)
+def test_the_ragged_warm_up_at_size(heads, dtype, card, in_order):
     inputs, offsets = make(1500, heads, 128, dtype=dtype), torch.tensor([0, 77, 1490])
     ranges = causal_key_ranges(1500, offsets, device="cuda")
     rows = key_rows(torch.arange(1500, device="cuda")[None], ranges, 1500)
@@ -70,8 +109,10 @@ def test_the_ragged_warm_up_at_size(heads, dtype):
 
     grad, precise = target.new_ones(()), [x.double() for x in inputs]
     expected = [output_and_gradients(definition, x, grad) for x in (precise, inputs)]
-    for _ in range(10):
-        loss, *grads = output_and_gradients(op, inputs, grad)
+    with acting_as(card), deterministic() if in_order else nullcontext():
+        runs = [output_and_gradients(op, inputs, grad) for _ in range(10)]
+    for loss, *grads in runs:
+        assert not in_order or all(map(torch.equal, grads, runs[0][1:]))
         assert loss.item() == pytest.approx(expected[0][0].item(), rel=1e-5)
         for trio in zip(grads, expected[0][1:], expected[1][1:], strict=True):
             assert_accurate(*trio)
@@ -121,5 +162,5 @@ def test_a_gpu_other_than_the_current_one():
 
 def test_sanitizer_finds_no_bad_access(sanitize):
     assert "ERROR SUMMARY: 0 errors" in sanitize(
-        "indexer_|plan_tiles|score_kernel|sort_indices|(loss|spread)_kernel|dense_|write_keys"
+        "indexer_|plan_tiles|score_kernel|sort_indices|(loss|spread|add_shares)_kernel|dense_|write_keys"
     )

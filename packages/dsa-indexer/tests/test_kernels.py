@@ -7,7 +7,7 @@ import torch
 
 from dsa_indexer_kernels import indexer_topk, reference
 from dsa_indexer_kernels._shared.accuracy import get_err_ratio
-from dsa_indexer_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT
+from dsa_indexer_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT, deterministic
 from dsa_indexer_kernels._shared.offsets import prepare_key_ranges
 from dsa_indexer_kernels._shared.runtime.dispatch import interpreting
 from dsa_indexer_kernels.decode import testing as decode_testing
@@ -35,14 +35,21 @@ def launch_all(tokens, heads, dim, topk, fp8):
 @pytest.mark.compiles
 @pytest.mark.parametrize(
     ("arch", "heads", "dim", "topk"),
-    [(90, 64, 128, 2048), (90, 32, 256, 8), (80, 128, 256, 8192), (100, 64, 128, 8)],
+    [
+        (90, 64, 128, 2048),
+        (90, 32, 256, 8),
+        *[(x, 64, 128, 8) for x in (80, 86, 100)],
+        *[(x, 128, 256, 8192) for x in (89, 120)],
+    ],
 )
 def test_every_kernel_compiles_and_fits(arch, heads, dim, topk):
     if not tilelang_tools.has_compiler():
         pytest.skip("needs nvcc")
     with tilelang_tools.compile_only(arch) as sizes, compiling.compile_only(arch) as compiled:
-        launch_all(4, heads, dim, topk, fp8=arch > 80)
-    assert len(sizes) == 3
+        launch_all(4, heads, dim, topk, fp8=True)
+        with deterministic():
+            launch_all(4, heads, dim, topk, fp8=False)
+    assert len(sizes) == 4
     assert max(*sizes.values(), *(c.shared_bytes for c in compiled)) <= SHARED_MEMORY_LIMIT[arch]
     if (arch, dim) == (90, 128):  # two scoring programs, with 1 KiB reserved each, share 228 KiB
         assert compiled[0].shared_bytes <= 113 * 1024
@@ -64,15 +71,19 @@ def launch_decode(tokens, pages, topk, fp8=True, heads=64, dim=128):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize(("arch", "heads", "dim"), [(90, 64, 128), (80, 128, 256), (100, 16, 128)])
+@pytest.mark.parametrize(
+    ("arch", "heads", "dim"),
+    [(90, 64, 128), (80, 64, 128), (100, 16, 128), *[(x, 128, 256) for x in (86, 89, 120)]],
+)
 def test_the_decoding_kernels_compile_and_fit(arch, heads, dim, monkeypatch):
     if not tilelang_tools.has_compiler():
         pytest.skip("needs nvcc")
     monkeypatch.setattr(decode.config, "select_parts", lambda *sizes: 3)
     with tilelang_tools.compile_only(arch) as sizes, compiling.compile_only(arch) as compiled:
-        launch_decode(2, 4, 8, arch > 80, heads, dim)
-    assert (len(sizes), len(compiled)) == (2, 2)
-    assert max(c.shared_bytes for c in compiled) <= SHARED_MEMORY_LIMIT[arch]
+        for fp8 in (False, True):
+            launch_decode(2, 4, 8, fp8, heads, dim)
+    assert (len(sizes), len(compiled)) == (2, 4)
+    assert max(*sizes.values(), *(c.shared_bytes for c in compiled)) <= SHARED_MEMORY_LIMIT[arch]
 
 
 def test_new_batches_compile_no_decoding_kernel():

@@ -96,7 +96,7 @@ def test_views(make):
     assert all(map(torch.equal, indexer_topk(*views, 30), indexer_topk(*inputs, 30)))
 
 
-@pytest.mark.parametrize("dim", [24, 128])
+@pytest.mark.parametrize("dim", [24, 128, 256])
 def test_quantizing_keeps_dot_products(make, dim):
     q, _, k = make(70, 3, dim)
     k[0], k[:, 5] = 0, 30 * k[:, 5]

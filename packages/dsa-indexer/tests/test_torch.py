@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 from dsa_indexer_kernels import dense_indexer_kl_loss, indexer_kl_loss, indexer_topk, library
 from dsa_indexer_kernels._shared.dev.testing import (
     assert_replays,
-    deterministic,
     output_and_gradients,
 )
 from dsa_indexer_kernels.testing import make_inputs
@@ -72,10 +71,3 @@ def test_checkpointing(device, dtype, op):
 def test_no_sync_and_cuda_graphs(op):
     inputs = make_inputs(50, 5, 40, dtype=torch.bfloat16, device="cuda")
     assert_replays(lambda: run(op, inputs), inputs[0], assert_close)
-
-
-@pytest.mark.gpu
-def test_the_backward_refuses_deterministic_mode():
-    inputs = make_inputs(50, 5, 40, dtype=torch.bfloat16, device="cuda")
-    with deterministic(), pytest.raises(RuntimeError, match=r"indexer's backward .* deterministic"):
-        run(step, inputs)

@@ -15,6 +15,7 @@ from mla_topk_kernels import (
 from mla_topk_kernels._shared.accuracy import get_err_ratio
 from mla_topk_kernels._shared.dev.testing import (
     HUGE,
+    acting_as,
     assert_is_mean,
     capture,
     deterministic,
@@ -249,3 +250,12 @@ def test_a_cache_past_two_to_the_31_elements(fp8):
     assert all(
         map(torch.equal, sparse_mla_decode(x.q, big, x.slots + shift), sparse_mla_decode(*x))
     )
+
+
+@pytest.mark.gpu
+@both_caches
+def test_other_gpus_kernels(fp8):
+    with acting_as(86):
+        assert_matches_definition(
+            make_inputs(5, 40, 700, fp8=fp8, dtype=torch.bfloat16, device="cuda")
+        )

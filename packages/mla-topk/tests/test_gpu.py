@@ -7,6 +7,7 @@ import torch
 
 from mla_topk_kernels import attention_target, sparse_mla
 from mla_topk_kernels._shared.accuracy import get_err_ratio
+from mla_topk_kernels._shared.dev.testing import acting_as, assert_repeats, deterministic
 from mla_topk_kernels._shared.runtime.card import peak_mib
 from mla_topk_kernels.testing import assert_matches_definition, make_inputs, results_of
 
@@ -38,14 +39,32 @@ def test_at_size(heads, topk, dim, dtype):
     assert_matches_definition(x, sink, key_ranges=last_queries(280, 4096), sm_scale=0.1352)
 
 
-@pytest.mark.parametrize("heads", [16, 128])
-def test_other_gpus_kernels(heads, monkeypatch):
-    from mla_topk_kernels._shared.gathering import compiling as tilelang_tools
-
-    gpu = tilelang_tools.gpu_of(torch.empty(0, device="cuda"))._replace(wgmma=False)
-    monkeypatch.setattr(tilelang_tools, "gpu_of", lambda x: gpu)
+@pytest.mark.parametrize(("card", "heads"), [(80, 128), (86, 128), (86, 8)])
+def test_other_gpus_kernels(card, heads):
     x = make(140, heads, 2048, keys=4096)
-    assert_matches_definition(x, key_ranges=last_queries(140, 4096))
+    with acting_as(card):
+        assert_matches_definition(x, key_ranges=last_queries(140, 4096))
+
+
+@pytest.mark.parametrize(
+    ("heads", "dim", "dim_v", "dtype"),
+    [(128, 576, 512, torch.bfloat16), (16, 576, 512, torch.float16), (70, 40, 32, torch.bfloat16)],
+)
+def test_ragged_gradients_repeat(heads, dim, dim_v, dtype, monkeypatch):
+    monkeypatch.setattr(
+        "mla_topk_kernels._shared.gathering.shares.SCRATCH_BYTES", 200 * 330 * 2 * dim
+    )
+    x = make(401, heads, 330, dim, dim_v, dtype=dtype)
+    x.indices[torch.rand(401, 330) < 0.2] = -1
+    offsets, probe = torch.tensor([0, 30, 390]), x.grad_lse.new_zeros(401, 330)
+
+    def op(q, kv, probe):
+        return sparse_mla(q, kv, x.indices, offsets, dim_v=dim_v, target_probe=probe)
+
+    with deterministic():
+        mass = assert_matches_definition(x, offsets=offsets)["mass"]
+        assert torch.equal(results_of(op, x, probe)[-1], mass)
+    assert_repeats(lambda: results_of(op, x, probe))
 
 
 @pytest.mark.parametrize(("heads", "dim", "dim_v"), [(128, 576, 512), (4, 40, 32)])
@@ -129,5 +148,5 @@ def test_a_gpu_other_than_the_current_one():
 def test_sanitizer_finds_no_bad_access(sanitize):
     assert "ERROR SUMMARY: 0 errors" in sanitize(
         "mla_|plan_tiles|sort_indices|topk_|write_latents|"
-        "(mark|arrange|list|prepare|round|mass|pick|gather_.*|decode|merge)_kernel"
+        "(mark|arrange|list|prepare|round|mass|pick|gather_.*|decode|merge|backward|add_shares)_kernel"
     )

@@ -2,11 +2,14 @@
 
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
 
-from mla_topk_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT, subprocess_env
+from mla_topk_kernels import reference
+from mla_topk_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT, deterministic, subprocess_env
+from mla_topk_kernels._shared.runtime.dispatch import interpreting
 from mla_topk_kernels.decode import testing as decode_testing
 from mla_topk_kernels.per_head import testing as per_head_testing
 from mla_topk_kernels.testing import make_inputs
@@ -47,17 +50,25 @@ def launch_all(tokens, heads, topk, dim=576, dim_v=512):
         (90, 64, 512, 512),
         (90, 32, 512, 512),
         (90, 4, 40, 32),
-        (80, 64, 576, 512),
-        (100, 16, 576, 512),
+        (86, 64, 576, 576),
+        *[(arch, 64, 576, 512) for arch in SHARED_MEMORY_LIMIT if arch != 90],
     ],
 )
 def test_every_kernel_compiles_and_fits(compiler_log, arch, heads, dim, dim_v):
-    with tilelang_tools.compile_only(arch) as shared_bytes:
+    with (
+        tilelang_tools.compile_only(arch) as shared_bytes,
+        compiling.compile_only(arch) as compiled,
+    ):
         launch_all(4, heads, 8, dim, dim_v)
-    assert len(shared_bytes) == sum("ptxas info" in text for text in compiler_log) == 4
+        assert len(shared_bytes) + len(compiled) == 4
+        if dim == 576:
+            with deterministic():
+                launch_all(4, heads, 8, dim, dim_v)
+    assert len(shared_bytes) == sum("ptxas info" in text for text in compiler_log)
     # Short of registers, ptxas makes each product wait for the last, which halves the speed.
     assert not any("are serialized" in text for text in compiler_log)
-    assert max(shared_bytes.values()) <= SHARED_MEMORY_LIMIT[arch]
+    sizes = *shared_bytes.values(), *(kernel.shared_bytes for kernel in compiled)
+    assert max(sizes) <= SHARED_MEMORY_LIMIT[arch]
 
 
 @pytest.mark.compiles
@@ -92,20 +103,15 @@ def launch_per_head(tokens, keys, heads, kv_heads, dim, dim_v):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize(
-    ("arch", "kv_heads", "dim", "dim_v"),
-    [
-        (90, 2, 192, 128),
-        (90, 1, 256, 256),
-        (90, 2, 128, 128),
-        (80, 1, 256, 256),
-        (100, 2, 192, 128),
-    ],
+    ("kv_heads", "dim", "dim_v"), [(2, 192, 128), (1, 256, 256), (2, 128, 128)]
 )
 def test_the_per_head_kernels_compile_and_fit(arch, kv_heads, dim, dim_v):
     with compiling.compile_only(arch) as compiled:
         launch_per_head(64, 64, 2, kv_heads, dim, dim_v)
         launch_per_head(1, 4000, 2, kv_heads, dim, dim_v)
-    assert len({kernel.name for kernel in compiled}) == 12
+        with deterministic():
+            launch_per_head(64, 64, 2, kv_heads, dim, dim_v)
+    assert len({kernel.name for kernel in compiled}) == 13
     for kernel in compiled:
         assert kernel.shared_bytes <= SHARED_MEMORY_LIMIT[arch], kernel.name
         if arch == 90 and kernel.name.startswith("topk"):
@@ -130,7 +136,12 @@ def launch_decode(tokens, heads, topk, splits, fp8=True):
 
 @pytest.mark.compiles
 @pytest.mark.parametrize(
-    ("arch", "fp8"), [pytest.param(90, True, marks=pytest.mark.tilelang), (80, True), (100, False)]
+    ("arch", "fp8"),
+    [
+        pytest.param(90, True, marks=pytest.mark.tilelang),
+        *[(x, x != 100) for x in SHARED_MEMORY_LIMIT if x != 90],
+        (86, False),
+    ],
 )
 def test_the_decoding_kernels_compile_and_fit(compiler_log, arch, fp8):
     with tilelang_tools.compile_only(arch) as sizes, compiling.compile_only(arch) as compiled:
@@ -198,3 +209,21 @@ def test_without_nvcc_the_first_call_names_the_command(tmp_path):
     child = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
     assert "need a working nvcc" in child.stderr
     assert 'pip install "cuda-toolkit[cccl,nvcc]>=13"' in child.stderr
+
+
+@pytest.mark.interpreted
+@pytest.mark.skipif(not interpreting(), reason="runs in the interpreter")
+@pytest.mark.parametrize(("in_order", "dim_v"), [(False, 512), (True, 520)])
+def test_the_portable_backward(in_order, dim_v, monkeypatch):
+    q, kv, indices, grad_out, grad_lse = make_inputs(
+        9, 20, 40, 520, dim_v, keys=50, dtype=torch.float16
+    )
+    ranges = torch.tensor([[3, 48]] * 8 + [[0, 0]], dtype=torch.int32)
+    inputs = grad_out, grad_lse, q, kv, indices, ranges
+    arguments = *inputs, *reference.forward(*inputs[2:], None, dim_v, 0.05)[:2], 0.05, not in_order
+    plan = torch.tensor([[3, 45, 0, 1]] * 8 + [[0, 0, 0, 0]], dtype=torch.int32)
+    monkeypatch.setattr(sys.modules[kernels.backward.__module__], "make_plan", lambda *_: plan)
+    monkeypatch.setattr("mla_topk_kernels._shared.gathering.shares.SCRATCH_BYTES", 1)
+    with tilelang_tools.compile_only(86), deterministic() if in_order else nullcontext():
+        results = kernels.backward(*arguments)
+    torch.testing.assert_close(results, reference.backward(*arguments), atol=0.02, rtol=0.01)

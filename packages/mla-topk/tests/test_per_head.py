@@ -11,7 +11,9 @@ from hypothesis import strategies as st
 from mla_topk_kernels import attention_target, sparse_mla, topk_attn, topk_attn_target
 from mla_topk_kernels._shared.dev.testing import (
     HUGE,
+    acting_as,
     assert_is_mean,
+    assert_repeats,
     assert_replays,
     assert_same_but_for_rounding,
     deterministic,
@@ -214,11 +216,32 @@ def test_other_gpus_kernels(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_graphs_and_deterministic_mode():
+def test_graphs():
     x = make_inputs(300, 2, 64, dtype=torch.bfloat16, device="cuda")
     assert_replays(lambda: step(x), x.q)
-    with deterministic(), pytest.raises(RuntimeError, match="topk_attn's backward"):
-        step(x)
+
+
+@interpreted
+def test_ragged_gradients_in_order(device, dtype):
+    x = make_inputs(150, 2, 40, 136, 64, kv_heads=1, dtype=dtype, device=device)
+    with deterministic():
+        assert_matches_definition(
+            x, torch.randn(2, device=device), offsets=torch.tensor([0, 9, 140])
+        )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("card", [86, 90])
+@pytest.mark.parametrize(
+    ("kv_heads", "dim", "dim_v"), [(4, 192, 128), (2, 128, 128), (1, 256, 256)]
+)
+def test_gradients_repeat(card, kv_heads, dim, dim_v):
+    x = make_inputs(
+        1500, 4, 300, dim, dim_v, kv_heads=kv_heads, dtype=torch.bfloat16, device="cuda"
+    )
+    with acting_as(card), deterministic():
+        assert_matches_definition(x)
+        assert_repeats(lambda: step(x))
 
 
 @pytest.mark.gpu

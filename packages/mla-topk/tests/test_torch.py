@@ -10,7 +10,6 @@ from torch.utils.checkpoint import checkpoint
 from mla_topk_kernels import attention_target, dense_attention_target, library, sparse_mla
 from mla_topk_kernels._shared.dev.testing import (
     assert_replays,
-    deterministic,
     no_host_sync,
 )
 from mla_topk_kernels.testing import make_inputs, results_of
@@ -79,12 +78,3 @@ def test_no_sync_and_cuda_graphs():
     assert_replays(partial(results_of, op, x, sink), x.q, assert_close)
     with no_host_sync():
         results_of(partial(step, indices=x.indices, offsets=offsets), x, sink)
-
-
-@pytest.mark.gpu
-def test_only_the_backward_refuses_deterministic_mode():
-    q, kv, indices, *_ = make(50, torch.bfloat16, "cuda")
-    with deterministic():
-        out, _ = sparse_mla(q.requires_grad_(), kv, indices, dim_v=32)
-        with pytest.raises(RuntimeError, match="deterministic implementation"):
-            out.sum().backward()

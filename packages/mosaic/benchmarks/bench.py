@@ -16,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
 from mosaic_kernels import attn_topk, mosaic_attn_func, mosaic_sparse_attn, reference
 from mosaic_kernels._shared.dev import bench
-from mosaic_kernels._shared.dev.testing import capture, output_and_gradients
+from mosaic_kernels._shared.dev.testing import output_and_gradients
 from mosaic_kernels._shared.figures import Row
 from mosaic_kernels.testing import make_inputs, random_blocks
 
@@ -109,14 +109,6 @@ def time_cudnn(case: Case, inputs: list[Tensor], indices: Tensor, out: Tensor) -
     return bench.median_ms(call)
 
 
-def measure(
-    op: Callable[..., Tensor], inputs: list[Tensor], grad_out: Tensor, flops: float
-) -> dict[str, float]:
-    figures = bench.measure_training(op, inputs, grad_out, flops)
-    graph = capture(partial(output_and_gradients, op, inputs, grad_out))
-    return {**figures, "forward + backward from a CUDA graph": bench.median_ms(graph.replay)}
-
-
 def selected() -> Iterator[Row]:
     for case in STAGES + VARIANTS:
         (*inputs, _), grad_out = case.inputs()
@@ -128,7 +120,7 @@ def selected() -> Iterator[Row]:
         peers = {"Flex": compiled(flex(indices))} if case.block_size == 128 else {}
         for name, op in {"ours": ours, **peers}.items():
             bench.check(name, output_and_gradients(op, inputs, grad_out), expected)
-            figures = measure(op, inputs, grad_out, case.flops())
+            figures = bench.measure_training(op, inputs, grad_out, case.flops(), replayed=True)
             yield {"case": case.name, "implementation": name, **figures}
         if find_spec("cudnn"):
             forward_ms = time_cudnn(case, inputs, indices, expected[0])
@@ -147,7 +139,9 @@ def three_branches() -> Iterator[Row]:
         )
         bench.check("ours", *(output_and_gradients(op, inputs, grad_out) for op in (ours, peer)))
         for name, op in (("ours", ours), ("SDPA and Flex", peer)):
-            figures = measure(op, inputs, grad_out, case.flops(WINDOW))
+            figures = bench.measure_training(
+                op, inputs, grad_out, case.flops(WINDOW), replayed=True
+            )
             yield {"case": case.name, "implementation": name, **figures}
 
 

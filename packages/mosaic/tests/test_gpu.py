@@ -1,10 +1,18 @@
 """What only a GPU shows: every config, production sizes, huge tensors, races and bounds."""
 
+from functools import partial
+
 import pytest
 import torch
 
 from mosaic_kernels import attn_topk, mosaic_attn_func, mosaic_sparse_attn, reference
-from mosaic_kernels._shared.dev.testing import assert_same_but_for_rounding, output_and_gradients
+from mosaic_kernels._shared.dev.testing import (
+    acting_as,
+    assert_repeats,
+    assert_same_but_for_rounding,
+    deterministic,
+    output_and_gradients,
+)
 from mosaic_kernels.testing import (
     assert_mixture_matches_definition,
     assert_sparse_matches_definition,
@@ -26,13 +34,23 @@ def test_every_config(dim, block_size):
 
 
 @pytest.mark.parametrize(
-    ("dim", "portable"), [(64, 0), (128, 0), (200, 0), (64, 1), (128, 1), (256, 1)]
+    ("dim", "card"), [(64, 90), (128, 90), (200, 90), (64, 86), (128, 86), (256, 86)]
 )
-def test_the_mixture(monkeypatch, dim, portable):
-    if portable:
-        monkeypatch.setattr("mosaic_kernels._shared.flash.config.architecture", lambda: 80)
+def test_the_mixture(dim, card):
     inputs, grad_out = make_inputs(2, 3072, 4, dim, kv_heads=2, **BF16)
-    assert_mixture_matches_definition(inputs, grad_out, 1024, 128, 4)
+    with acting_as(card):
+        assert_mixture_matches_definition(inputs, grad_out, 1024, 128, 4)
+
+
+@pytest.mark.parametrize(("dim", "block_size"), [(64, 128), (128, 128), (256, 128), (64, 48)])
+def test_gradients_repeat(dim, block_size):
+    (*inputs, _), grad_out = make_inputs(2, 3001, 4, dim, kv_heads=2, **BF16)
+    indices = random_blocks(inputs[1], block_size, 3, popular=1)
+    indices[:, ::3, :, 1] = -1
+    op = partial(mosaic_sparse_attn, block_indices=indices, block_size=block_size)
+    with deterministic():
+        assert_sparse_matches_definition(inputs, grad_out, indices, block_size)
+    assert_repeats(lambda: output_and_gradients(op, inputs, grad_out))
 
 
 def test_selection_among_more_blocks_than_a_warp_rereads_at_once():
@@ -69,5 +87,5 @@ def test_past_2_to_the_31_elements():
 
 
 def test_under_compute_sanitizer(sanitize):
-    names = "forward|backward|pool|score|pick|lists|invert|statistics|ungate|gradients"
+    names = "forward|backward|queries|pool|score|pick|lists|prepare|ungate|gradients"
     assert "ERROR SUMMARY: 0 errors" in sanitize(f"^({names})_kernel")

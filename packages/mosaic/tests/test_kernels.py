@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from mosaic_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT, subprocess_env
+from mosaic_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT, deterministic, subprocess_env
 from mosaic_kernels.testing import make_inputs, random_blocks
 
 kernels = pytest.importorskip("mosaic_kernels.kernels")
@@ -21,10 +21,10 @@ def launch_mixture(tokens, heads, dim, block_size):
     kernels.mixed_backward(grad_out, *inputs, saved, 256, block_size, 0.1)
 
 
-def launch_selected(tokens, heads, dim, block_size):
+def launch_selected(tokens, heads, dim, block_size, keep=None):
     (q, k, v, _), grad_out = make_inputs(1, tokens, heads, dim, dtype=torch.bfloat16)
-    results = kernels.forward(q, k, v, random_blocks(k, block_size, 2), block_size, 0.1)
-    kernels.backward(grad_out, None, q, k, v, *results, block_size, 0.1)
+    results = kernels.forward(q, k, v, random_blocks(k, block_size, 2), block_size, 0.1, None, keep)
+    kernels.backward(grad_out, None, q, k, v, *results, block_size, 0.1, None, keep)
 
 
 def test_in_the_interpreter(run_pytest):
@@ -32,25 +32,39 @@ def test_in_the_interpreter(run_pytest):
 
 
 @pytest.mark.compiles
+@pytest.mark.parametrize("dim", tables.PORTABLE)
+def test_every_card_fits_every_kernel(arch, dim):
+    (q, k, *_), _ = make_inputs(1, 4, 2, dim)
+    with compiling.compile_only(arch) as compiled:
+        launch_selected(256, 2, dim, 128)
+        kernels.topk(q, k, 2, False)
+        if dim == 256:
+            launch_mixture(256, 2, dim, 128)
+        with deterministic():
+            launch_selected(256, 2, dim, 128, torch.ones(1, 256, dtype=torch.bool))
+    assert {"forward_kernel", "backward_kernel", "queries_kernel"} < {x.name for x in compiled}
+    for kernel in compiled:
+        assert kernel.shared_bytes <= SHARED_MEMORY_LIMIT[arch], kernel.name
+
+
+@pytest.mark.compiles
 @pytest.mark.parametrize(
-    ("launch", "arch", "dim", "block_size"),
+    ("launch", "dim", "block_size"),
     [
-        (launch_mixture, 90, 64, 128),
-        (launch_mixture, 80, 256, 128),
-        *[(launch_selected, 90, 64, size) for size in (48, 96)],  # tiles of 16 and of 32
-        *[(launch_selected, 90, dim, size) for dim, size in tables.HOPPER],
-        *[(launch_selected, arch, dim, 128) for arch in (80, 100) for dim in tables.PORTABLE],
+        (launch_mixture, 64, 128),
+        *[(launch_selected, 64, size) for size in (48, 96)],  # tiles of 16 and of 32
+        *[(launch_selected, dim, size) for dim, size in tables.HOPPER],
     ],
 )
-def test_every_config_compiles_and_fits(launch, arch, dim, block_size):
-    with compiling.compile_only(arch) as compiled:
+def test_hoppers_configs_compile_and_fit(launch, dim, block_size):
+    with compiling.compile_only(90) as compiled:
         launch(256, 2, dim, block_size)
     assert {"forward_kernel", "backward_kernel"} < {kernel.name for kernel in compiled}
     for kernel in compiled:
-        assert kernel.shared_bytes <= SHARED_MEMORY_LIMIT[arch], kernel.name
-        if (arch, dim, block_size, kernel.name) == (90, 64, 128, "forward_kernel"):
+        assert kernel.shared_bytes <= SHARED_MEMORY_LIMIT[90], kernel.name
+        if (dim, block_size, kernel.name) == (64, 128, "forward_kernel"):
             assert kernel.registers_and_stack()[1] <= 32, "96 bytes of spills cost a third"
-        if (arch, dim, kernel.name) == (90, 64, "backward_kernel") and block_size % 64 == 0:
+        if (dim, kernel.name) == (64, "backward_kernel") and block_size % 64 == 0:
             assert "wgmma" in kernel.asm["ptx"]
             assert ".v4.f32" in kernel.asm["ptx"], "grad_q is added 16 bytes at a time"
 

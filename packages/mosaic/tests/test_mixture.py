@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from mosaic_kernels import attn_topk, block_means, mosaic_attn_func, reference
-from mosaic_kernels._shared.dev.testing import assert_op_accurate, nan_filled_buffers
+from mosaic_kernels._shared.dev.testing import assert_op_accurate, deterministic, nan_filled_buffers
 from mosaic_kernels.testing import (
     assert_mixture_matches_definition,
     make_inputs,
@@ -129,3 +129,10 @@ def test_softmax_scale_reaches_every_branch(device, dtype):
     )
     with pytest.raises(ValueError, match="softmax_scale must be positive, got -1"):
         mosaic_attn_func(*inputs, 100, 64, 2, False, softmax_scale=-1)
+
+
+@pytest.mark.interpreted
+def test_ragged_gradients_in_order(device, dtype):
+    inputs, grad_out = make_inputs(2, 200, 2, 64, kv_heads=1, dtype=dtype, device=device)
+    with deterministic():
+        assert_mixture_matches_definition(inputs, grad_out, 90, 64, 2)

@@ -10,6 +10,7 @@ from mosaic_kernels._shared.dev.testing import (
     HUGE,
     assert_is_mean,
     assert_op_accurate,
+    huge_like,
     output_and_gradients,
 )
 from mosaic_kernels.testing import assert_sparse_matches_definition, make_inputs, random_blocks
@@ -111,7 +112,7 @@ def test_empty(device, dtype, batch, tokens):
 @pytest.mark.parametrize("size", HUGE)
 def test_huge_equal_scores_give_the_mean(device, dtype, size):
     (q, _, v, _), _ = make_inputs(1, 300, 1, 128, dtype=dtype, device=device)
-    q = torch.full_like(q, min(size, torch.finfo(dtype).max))
+    q = huge_like(q, size)
     out = mosaic_sparse_attn(q, q.abs(), v, random_blocks(q, 128, 3), 128)
     assert_is_mean(out[0, :, 0], v[0, :, 0], torch.ones(300, 300))
 

@@ -10,7 +10,6 @@ from mosaic_kernels import attn_topk, library, mosaic_attn_func, mosaic_sparse_a
 from mosaic_kernels._shared.dev.testing import (
     assert_replays,
     assert_same_but_for_rounding,
-    deterministic,
     output_and_gradients,
 )
 from mosaic_kernels.testing import make_inputs, random_blocks
@@ -83,15 +82,6 @@ def test_checkpointing(device, dtype, reentrant):
 def test_no_sync_and_cuda_graphs():
     inputs, grad_out = make(300, torch.bfloat16, "cuda")
     assert_replays(partial(output_and_gradients, both_ops, inputs, grad_out), inputs[0])
-
-
-@pytest.mark.gpu
-def test_the_backward_refuses_to_promise_determinism():
-    inputs, grad_out = make(100, torch.bfloat16, "cuda")
-    with deterministic():
-        assert torch.equal(both_ops(*inputs), both_ops(*inputs))
-        with pytest.raises(RuntimeError, match="deterministic"):
-            output_and_gradients(both_ops, inputs, grad_out)
 
 
 def test_a_second_derivative_raises():

@@ -10,6 +10,8 @@ from qksparse_kernels._shared.dev.testing import (
     HUGE,
     assert_is_mean,
     assert_op_accurate,
+    deterministic,
+    huge_like,
     output_and_gradients,
 )
 from qksparse_kernels.testing import (
@@ -130,7 +132,7 @@ def test_empty(device, dtype, batch, tokens):
 @pytest.mark.parametrize("size", HUGE)
 def test_huge_equal_scores_give_the_mean(device, dtype, size):
     (q, _, v), _ = make_inputs(1, 300, 1, 64, dtype=dtype, device=device)
-    q = torch.full_like(q, min(size, torch.finfo(dtype).max))
+    q = huge_like(q, size)
     out = qk_sparse_attn(q, q.abs(), v, q[..., 0], q[..., 0])
     assert_is_mean(out[0, :, 0], v[0, :, 0], torch.ones(300, 300).tril())
 
@@ -141,3 +143,11 @@ def test_hugely_negative_scores_before_ordinary_ones(device, dtype, size):
     q[:], k[:, :128], k[:, 128:] = size, -size, 0
     out = qk_sparse_attn(q, k, v, q[..., 0], q[..., 0])
     assert_is_mean(out[0, 128:, 0], v[0, 128:, 0], torch.ones(128, 128).tril())
+
+
+@pytest.mark.parametrize("kv_heads", [1, 2])
+def test_ragged_gradients_in_order(device, dtype, kv_heads):
+    inputs, grad_out = make_inputs(1, 300, 2, 64, kv_heads=kv_heads, dtype=dtype, device=device)
+    options = {"cu_seqlens": torch.tensor([0, 90, 280]), "allow_self": False, "softcap": 3.0}
+    with deterministic():
+        assert_matches_definition(inputs, grad_out, random_buckets(inputs, 2, -1), **options)

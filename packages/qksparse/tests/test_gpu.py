@@ -4,7 +4,13 @@ import pytest
 import torch
 
 from qksparse_kernels import hash_sparse_attn, qk_sparse_attn, reference
-from qksparse_kernels._shared.dev.testing import assert_same_but_for_rounding, output_and_gradients
+from qksparse_kernels._shared.dev.testing import (
+    acting_as,
+    assert_repeats,
+    assert_same_but_for_rounding,
+    deterministic,
+    output_and_gradients,
+)
 from qksparse_kernels.testing import (
     assert_matches_definition,
     make_inputs,
@@ -18,16 +24,30 @@ BF16 = {"dtype": torch.bfloat16, "device": "cuda"}
 
 @pytest.mark.parametrize("kv_heads", [1, 3])
 @pytest.mark.parametrize(
-    ("dim", "portable"),
-    [*[(dim, False) for dim in (16, 64, 104, 128, 200, 256)], (64, True), (128, True), (256, True)],
+    ("dim", "card"),
+    [
+        *[(dim, 90) for dim in (16, 64, 80, 104, 128, 160, 256)],
+        *[(dim, 86) for dim in (64, 128, 256)],
+    ],
 )
-def test_every_config(monkeypatch, dim, portable, kv_heads):
-    if portable:
-        monkeypatch.setattr("qksparse_kernels._shared.flash.config.architecture", lambda: 80)
+def test_every_config(dim, card, kv_heads):
     dtype = torch.float16 if dim == 104 else torch.bfloat16
     inputs, grad_out = make_inputs(1, 3001, 3, dim, kv_heads=kv_heads, dtype=dtype, device="cuda")
-    assert_matches_definition(inputs, grad_out, random_masks(inputs, 0.3))
-    assert_matches_definition(inputs, grad_out, random_buckets(inputs, 5), allow_self=False)
+    with acting_as(card):
+        assert_matches_definition(inputs, grad_out, random_masks(inputs, 0.3))
+        assert_matches_definition(inputs, grad_out, random_buckets(inputs, 5), allow_self=False)
+
+
+@pytest.mark.parametrize("card", [86, 90])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_gradients_repeat(dim, card):
+    inputs, grad_out = make_inputs(2, 3001, 4, dim, kv_heads=1, **BF16)
+    masks = random_masks(inputs, 0.3)
+    with acting_as(card), deterministic():
+        assert_matches_definition(inputs, grad_out, masks)
+        assert_repeats(
+            lambda: output_and_gradients(lambda *x: qk_sparse_attn(*x, *masks), inputs, grad_out)
+        )
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
@@ -72,5 +92,5 @@ def test_past_2_to_the_31_elements():
 
 
 def test_under_compute_sanitizer(sanitize):
-    names = "forward|backward|sort|ranges|compact_keys|compact_queries|scatter|lsh"
+    names = "forward|backward.*|sort|ranges|compact_.*|scatter|lsh|append|decode|merge"
     assert "ERROR SUMMARY: 0 errors" in sanitize(f"^({names})_kernel")

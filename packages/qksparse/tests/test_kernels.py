@@ -6,7 +6,8 @@ import sys
 import pytest
 import torch
 
-from qksparse_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT, subprocess_env
+from qksparse_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT, deterministic, subprocess_env
+from qksparse_kernels.cache import LayerCache
 from qksparse_kernels.testing import make_inputs, random_buckets
 
 kernels = pytest.importorskip("qksparse_kernels.kernels")
@@ -20,6 +21,12 @@ def launch_all(tokens, heads, kv_heads, dim, offsets=None, long_runs=False, soft
     options += long_runs, softcap
     kernels.backward(grad_out, *inputs, *kernels.forward(*inputs, *options), *options)
     kernels.lsh(inputs[0], torch.ones(heads, dim, 2))
+    buckets = random_buckets(inputs, 4)
+    kernels.decode(*inputs, *buckets, buckets[1], 0.1, softcap)
+    layer = LayerCache.empty(inputs[1], tokens)
+    kernels.append(
+        *inputs[1:], buckets[1], buckets[1], layer.lengths, layer.k, layer.v, layer.labels
+    )
 
 
 def test_in_the_interpreter(run_pytest):
@@ -27,14 +34,16 @@ def test_in_the_interpreter(run_pytest):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("arch", SHARED_MEMORY_LIMIT)
 @pytest.mark.parametrize("dim", tables.PORTABLE)
 def test_every_config_compiles_and_fits(arch, dim):
     kv_heads = 1 if dim == 128 else 2
     with compiling.compile_only(arch) as compiled:
-        launch_all(256, 2, kv_heads, dim, torch.tensor([0, 256], dtype=torch.int32))
         launch_all(256, 2, kv_heads, dim, long_runs=True)
-    assert len({kernel.name for kernel in compiled}) == 8
+        if arch == 90:
+            launch_all(256, 2, kv_heads, dim, torch.tensor([0, 256], dtype=torch.int32))
+        with deterministic():
+            launch_all(256, 2, kv_heads, dim, long_runs=True)
+    assert len({kernel.name for kernel in compiled}) == 12
     for kernel in compiled:
         assert kernel.shared_bytes <= SHARED_MEMORY_LIMIT[arch], kernel.name
         if arch == 90 and dim <= 128 and kernel.name.startswith(("forward", "backward")):

@@ -10,7 +10,6 @@ from qksparse_kernels import hash_sparse_attn, library, lsh_buckets, ops, qk_spa
 from qksparse_kernels._shared.dev.testing import (
     assert_replays,
     assert_same_but_for_rounding,
-    deterministic,
     no_host_sync,
     output_and_gradients,
 )
@@ -84,15 +83,6 @@ def test_no_sync_and_cuda_graphs():
     assert_replays(partial(output_and_gradients, op, inputs, grad_out), inputs[0])
     with no_host_sync():
         both_ops(*inputs, offsets=torch.tensor([0, 300]))
-
-
-@pytest.mark.gpu
-def test_the_backward_refuses_to_promise_determinism():
-    inputs, grad_out = make(100, torch.bfloat16, "cuda")
-    with deterministic():
-        assert torch.equal(both_ops(*inputs), both_ops(*inputs))
-        with pytest.raises(RuntimeError, match="deterministic"):
-            output_and_gradients(both_ops, inputs, grad_out)
 
 
 def test_a_second_derivative_raises():

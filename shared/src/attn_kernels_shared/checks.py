@@ -167,10 +167,14 @@ def prepare_indices(name: str, indices: Tensor) -> Tensor:
     return indices if indices.dtype == torch.int32 else indices.clamp(-1, 2**31 - 1).int()
 
 
-def prepare_qkv(q: Tensor, k: Tensor, v: Tensor, query_name: str = "q") -> list[Tensor]:
+def prepare_qkv(
+    q: Tensor, k: Tensor, v: Tensor, query_name: str = "q", more_keys: bool = False
+) -> list[Tensor]:
     """Check q `[B,T,H,D]`, and k and v `[B,T,Hkv,D]`. Return them in the working dtype."""
     check_shape(query_name, q, "B T H D")
     batch, tokens, heads, dim = q.shape
+    if more_keys and isinstance(k, Tensor) and k.ndim == 4 and k.shape[1] > tokens:
+        tokens = k.shape[1]
     check_shape("k", k, "B T Hkv D", B=batch, T=tokens, D=dim)
     check_shape("v", v, "B T Hkv D", B=batch, T=tokens, Hkv=k.shape[2], D=dim)
     check_head_groups(heads, k.shape[2])

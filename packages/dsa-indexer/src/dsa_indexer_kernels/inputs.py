@@ -57,9 +57,7 @@ def per_slot(name: str, x: Tensor, indices: Tensor, q: Tensor) -> Tensor:
 
 
 def check_fp8(name: str, x: Tensor) -> None:
-    """Require a GPU that has FP8, and rows that its kernels can read."""
-    if x.is_cuda and torch.cuda.get_device_capability(x.device) < (8, 9):
-        raise ValueError(f"{name} must be on a GPU with FP8 (sm_89 or later), got {x.device}")
+    """Require rows that the kernels can read."""
     if x.is_cuda and x.dtype == torch.float8_e4m3fn and x.shape[-1] % 16:
         raise ValueError(f"{name}'s head size must be a multiple of 16 in FP8, got {x.shape[-1]}")
 

@@ -33,7 +33,6 @@ def quantize_fp8(x: Tensor, *, scale_fmt: str | None = None) -> tuple[Tensor, Te
     if not isinstance(x, Tensor) or x.ndim == 0:
         raise TypeError(f"x must be a tensor [..., D], got {x!r}")
     checks.check_head_size("x", x)
-    inputs.check_fp8("x", x)
     inputs.check_scale_fmt(scale_fmt)
     return library.quantize(*checks.to_working_dtype(x=x), scale_fmt == "ue8m0")
 
@@ -143,9 +142,6 @@ def indexer_kl_loss(
 
     Returns:
         An fp32 scalar, or `[T]`.
-
-    Raises:
-        RuntimeError: From the backward on CUDA, if deterministic algorithms are required.
     """
     if reduction not in ("sum", "mean", "none"):
         raise ValueError(f"reduction must be 'sum', 'mean' or 'none', got {reduction!r}")

@@ -56,9 +56,6 @@ def dense_indexer_kl_loss(
 
     Returns:
         An fp32 scalar.
-
-    Raises:
-        RuntimeError: On CUDA, if gradients and deterministic algorithms are both required.
     """
     if reduction not in ("sum", "mean"):
         raise ValueError(f"reduction must be 'sum' or 'mean', got {reduction!r}")

@@ -8,7 +8,6 @@ and its gradients whatever the module holds.
 from typing import NamedTuple
 
 import torch
-from einops import einsum
 from torch import Tensor, nn
 
 from ._shared import checks
@@ -49,6 +48,11 @@ def affine_map(name: str, module: nn.Module, inputs: Tensor) -> tuple[Tensor, Te
     return weight, bias
 
 
+def _by_head(x: Tensor, maps: Tensor) -> Tensor:
+    """`[T,H,in]` times `[H,in,out]`. `einsum` takes the host longer, which decoding feels."""
+    return torch.bmm(x.transpose(0, 1), maps).transpose(0, 1)
+
+
 class UpProjection(NamedTuple):
     """The maps from a latent to each head's key and value, `[H,size,rank]`, and any bias of both.
 
@@ -87,8 +91,8 @@ class UpProjection(NamedTuple):
 
     def absorb(self, q_plain: Tensor, q_rotary: Tensor) -> Tensor:
         """The absorbed form's q, which is multiplied by the latent itself."""
-        return torch.cat([einsum(q_plain, self.to_keys, "t h d, h d c -> t h c"), q_rotary], -1)
+        return torch.cat([_by_head(q_plain, self.to_keys), q_rotary], -1)
 
     def expand(self, out: Tensor) -> Tensor:
         """Turn the absorbed form's mean of latents `[T,H,rank]` into values."""
-        return self._biased(einsum(out, self.to_values, "t h c, h d c -> t h d"))
+        return self._biased(_by_head(out, self.to_values.mT))

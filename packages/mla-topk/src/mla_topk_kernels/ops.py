@@ -129,7 +129,6 @@ def sparse_mla(
         TypeError, ValueError: For a wrong shape, dtype or device, or both offsets and key ranges.
             Offsets that fall or overshoot raise on the CPU and trip an assertion on CUDA. An
             index that is repeated raises on the CPU, and counts twice on CUDA.
-        RuntimeError: From the backward on CUDA, if deterministic algorithms are required.
     """
     out, lse, *_ = library.forward(
         *prepare_forward(q, kv, indices, offsets, key_ranges, sink, dim_v, sm_scale, target_probe)

@@ -169,7 +169,8 @@ class MosaicAttention(nn.Module):
         )
         return (self.q_rope(q), self.k_rope(k), v) if self.rope else (q, k, v)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
+        """`attention_mask` is `[B,T]` whatever x's order, as for `mosaic_attn_func`."""
         q, k, v = self.project(x)
         selects = not self.block_attn_only and self.sparse_block_count > 0
         spans = self.head_grouping == "released" and self.num_heads > self.num_kv_heads
@@ -195,5 +196,6 @@ class MosaicAttention(nn.Module):
             self.no_compression,
             head_grouping=self.head_grouping,
             softmax_scale=self.softmax_scale,
+            attention_mask=attention_mask,
         )
         return self.to_o(self._switch(out).flatten(2))

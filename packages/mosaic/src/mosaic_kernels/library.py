@@ -21,14 +21,14 @@ _NAMESPACE = namespace_of(__name__)
 
 
 @custom_op(f"{_NAMESPACE}::topk", mutates_args=())
-def topk(q: Tensor, k: Tensor, block_count: int, gqa: bool) -> Tensor:
+def topk(q: Tensor, k: Tensor, block_count: int, gqa: bool, keep: Tensor | None = None) -> Tensor:
     """See `reference.topk`."""
     with running_on(q):
         if not runs_triton(q):
-            return reference.topk(q, k, block_count, gqa)
+            return reference.topk(q, k, block_count, gqa, keep)
         from . import kernels
 
-        return kernels.topk(q, k, block_count, gqa)
+        return kernels.topk(q, k, block_count, gqa, keep)
 
 
 @custom_op(f"{_NAMESPACE}::forward", mutates_args=())
@@ -40,14 +40,15 @@ def forward(
     block_size: int,
     scale: float,
     softcap: float | None = None,
+    keep: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `reference.forward`."""
     with running_on(q):
         if not runs_triton(q):
-            return reference.forward(q, k, v, block_indices, block_size, scale, softcap)
+            return reference.forward(q, k, v, block_indices, block_size, scale, softcap, keep)
         from . import kernels
 
-        return kernels.forward(q, k, v, block_indices, block_size, scale, softcap)
+        return kernels.forward(q, k, v, block_indices, block_size, scale, softcap, keep)
 
 
 @custom_op(f"{_NAMESPACE}::backward", mutates_args=())
@@ -63,9 +64,10 @@ def backward(
     block_size: int,
     scale: float,
     softcap: float | None = None,
+    keep: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `reference.backward`."""
-    arguments = grad_out, grad_lse, q, k, v, out, lse, lists, block_size, scale, softcap
+    arguments = grad_out, grad_lse, q, k, v, out, lse, lists, block_size, scale, softcap, keep
     with running_on(q):
         if not runs_triton(q):
             return reference.backward(*arguments)
@@ -120,7 +122,7 @@ def mixed_backward(
 
 
 @topk.register_fake
-def _topk_shape(q: Tensor, k: Tensor, block_count: int, gqa: bool) -> Tensor:
+def _topk_shape(q: Tensor, k: Tensor, block_count: int, *others: Any) -> Tensor:
     return k.new_empty(*k.shape[:3], block_count, dtype=torch.int32)
 
 
@@ -155,17 +157,17 @@ def _mixed_backward_shapes(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    (q, k, v, block_indices, *ctx.options), (out, lse, lists) = inputs, output
-    ctx.save_for_backward(q, k, v, out, lse, None if block_indices is None else lists)
+    (q, k, v, block_indices, *ctx.options, keep), (out, lse, lists) = inputs, output
+    ctx.save_for_backward(q, k, v, out, lse, None if block_indices is None else lists, keep)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(
     ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, unused: None
 ) -> tuple[Tensor | None, ...]:
-    q, *saved = ctx.saved_tensors
+    q, *saved, keep = ctx.saved_tensors
     grad_out = torch.zeros_like(q) if grad_out is None else grad_out
-    return for_each_input(ctx, backward(grad_out, grad_lse, q, *saved, *ctx.options))
+    return for_each_input(ctx, backward(grad_out, grad_lse, q, *saved, *ctx.options, keep))
 
 
 def _save_mixed(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -1,5 +1,6 @@
 """The public functions: they check their arguments, then call the operators of `library`."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal, overload
@@ -13,6 +14,7 @@ from ._shared.checks import precise_dtype
 from ._shared.references.score import Scoring
 from ._shared.runtime.dispatch import runs_triton
 from ._shared.runtime.sharding import is_dtensor, over_heads
+from .reference import without_padding
 
 HeadGrouping = Literal["released", "gqa"]
 
@@ -32,6 +34,16 @@ def is_gqa(head_grouping: str) -> bool:
     return head_grouping == "gqa"
 
 
+def _kept(attention_mask: Tensor | None, x: Tensor, layout: str) -> Tensor | None:
+    """Check a mask over the first two axes of x, and return it as bool."""
+    if attention_mask is None:
+        return None
+    sizes = dict(zip(layout.split(), x.shape, strict=False))
+    checks.check_mask("attention_mask", attention_mask, layout, **sizes)
+    checks.check_same_device(q=x, attention_mask=attention_mask)
+    return attention_mask != 0
+
+
 @overload
 def mosaic_sparse_attn(
     q: Tensor,
@@ -43,6 +55,7 @@ def mosaic_sparse_attn(
     *,
     return_lse: Literal[False] = False,
     softcap: float | None = None,
+    attention_mask: Tensor | None = None,
 ) -> Tensor: ...
 
 
@@ -57,6 +70,7 @@ def mosaic_sparse_attn(
     *,
     return_lse: Literal[True],
     softcap: float | None = None,
+    attention_mask: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -71,6 +85,7 @@ def mosaic_sparse_attn(
     *,
     return_lse: bool = False,
     softcap: float | None = None,
+    attention_mask: Tensor | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Non-causal block-sparse attention, with gradients for q, k and v.
 
@@ -88,6 +103,8 @@ def mosaic_sparse_attn(
         return_lse: Also return the log-sum-exp of the scaled scores, `[B,T,H]` in fp32 and
             natural log. It carries a gradient.
         softcap: With c, each scaled score s becomes c·tanh(s/c).
+        attention_mask: `[B,T]`; a nonzero value keeps its token (it is not additive). Padding,
+            wherever it stands, is no key, and as a query it has no valid block.
 
     Returns:
         `[B,T,H,D]`. A query with no valid block gives zeros, an lse of -inf and no gradient.
@@ -105,24 +122,35 @@ def mosaic_sparse_attn(
     scale = checks.resolve_scale("softmax_scale", softmax_scale, dim)
     q, scale = checks.with_positive_scale(q, scale)
     softcap = checks.check_softcap(softcap)
-    out, lse, _ = library.forward(q, k, v, block_indices, block_size, scale, softcap)
-    return (out, lse) if return_lse else out
+    keep = _kept(attention_mask, q, "B T")
+    q, k, v = (without_padding(x, keep) for x in (q, k, v))
+    out, lse, _ = library.forward(q, k, v, block_indices, block_size, scale, softcap, keep)
+    out = without_padding(out, keep)
+    return (out, without_padding(lse, keep, -math.inf)) if return_lse else out
 
 
 @over_heads(2, x=2)
-def block_means(x: Tensor, block_size: int) -> Tensor:
+def block_means(x: Tensor, block_size: int, *, attention_mask: Tensor | None = None) -> Tensor:
     """Pool `[B,T,H,D]` for `attn_topk`: the mean of each block's real tokens, in at least fp32.
+
+    Padding by `attention_mask` `[B,T]` does not count, and a block of nothing else gives zeros.
 
     Returns:
         `[B,ceil(T/block_size),H,D]`.
     """
     checks.check_shape("x", x, "B T H D")
-    return reference.pool(x, checks.check_integer("block_size", block_size, least=1))
+    block_size = checks.check_integer("block_size", block_size, least=1)
+    return reference.pool(x, block_size, _kept(attention_mask, x, "B T"))
 
 
 @over_heads(None)
 def attn_topk(
-    q: Tensor, k: Tensor, block_count: int, *, head_grouping: HeadGrouping = "released"
+    q: Tensor,
+    k: Tensor,
+    block_count: int,
+    *,
+    head_grouping: HeadGrouping = "released",
+    attention_mask: Tensor | None = None,
 ) -> Tensor:
     """Choose key blocks from pooled queries and keys. There is no gradient.
 
@@ -135,6 +163,7 @@ def attn_topk(
         block_count: How many blocks to choose.
         head_grouping: Group j is the heads with `h % Hkv == j` if `"released"`, as Mosaic's
             weights were trained, or those with `h // ratio == j` if `"gqa"`.
+        attention_mask: `[B,N]`. A block whose value is zero is never chosen.
 
     Returns:
         int32 `[B,N,Hkv,block_count]`, best first. Ties go to the earlier block, and -1 pads.
@@ -150,7 +179,8 @@ def attn_topk(
     checks.check_dtype("q", q, checks.scoring_dtypes(q))
     checks.check_dtype("k", k, checks.scoring_dtypes(k))
     block_count = checks.check_integer("block_count", block_count, least=0)
-    return library.topk(q.detach(), k.detach(), block_count, is_gqa(head_grouping))
+    keep = _kept(attention_mask, q, "B N")
+    return library.topk(q.detach(), k.detach(), block_count, is_gqa(head_grouping), keep)
 
 
 def _stacked_weights(weights: Any, q: Tensor) -> Tensor:
@@ -164,6 +194,11 @@ def _stacked_weights(weights: Any, q: Tensor) -> Tensor:
     checks.check_dtype(name, weights, checks.FLOAT_DTYPES)
     checks.check_same_device(**{"q": q, name: weights})
     return weights
+
+
+@over_heads(3, weights=3)
+def _unpadded_weights(weights: Tensor, keep: Tensor) -> Tensor:
+    return weights.where(keep[..., None, None], 1)  # not zero, whose share is undefined in fp16
 
 
 def _share_out(weights: Tensor, compress: bool, select: bool) -> Tensor:
@@ -184,17 +219,23 @@ def _branch(
     block_size: int,
     scale: float,
     softcap: float | None,
+    keep: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """One branch. A window that is longer than the sequence is cut to it."""
     if block_indices is None:
         block_size = min(block_size, max(q.shape[1], 1))
-    out, lse, _ = library.forward(q, k, v, block_indices, block_size, scale, softcap)
+    out, lse, _ = library.forward(q, k, v, block_indices, block_size, scale, softcap, keep)
     return out, lse
 
 
 @over_heads(2, q=2, k=2, v=2)
-def _local(q: Tensor, k: Tensor, v: Tensor, window: int, scoring: Scoring) -> Tensor:
-    return _branch(q, k, v, None, window, *scoring)[0]
+def _local(
+    q: Tensor, k: Tensor, v: Tensor, window: int, scoring: Scoring, keep: Tensor | None
+) -> Tensor:
+    q, k, v = (without_padding(x, keep) for x in (q, k, v))
+    return without_padding(
+        _branch(q, k, v, None, window, scoring.scale, scoring.softcap, keep)[0], keep
+    )
 
 
 @over_heads(2, q=2, k=2, v=2, weights=3)
@@ -215,10 +256,11 @@ def _composed(
     block_indices: Tensor | None,
     compress: bool,
     scoring: Scoring,
+    keep: Tensor | None,
 ) -> Tensor:
     branches = weights.to(precise_dtype(q.dtype)), *sizes, block_indices, compress
     attention = partial(_branch, softcap=scoring.softcap)
-    return reference.three_branches(attention, q, k, v, *branches, scoring.scale)
+    return reference.three_branches(attention, q, k, v, *branches, scoring.scale, keep)
 
 
 def mosaic_attn_func(
@@ -235,6 +277,7 @@ def mosaic_attn_func(
     head_grouping: HeadGrouping = "released",
     softcap: float | None = None,
     softmax_scale: float | None = None,
+    attention_mask: Tensor | None = None,
 ) -> Tensor:
     """Mosaic's three branches, weighted and summed, with gradients for q, k, v and the weights.
 
@@ -256,6 +299,8 @@ def mosaic_attn_func(
         head_grouping: As for `attn_topk`.
         softcap: Caps the scores of all three branches. The choice of blocks does not see it.
         softmax_scale: Positive, for all three branches. Defaults to D^-½.
+        attention_mask: `[B,T]`; a nonzero value keeps its token. Padding keeps its place in the
+            windows and blocks, but takes no part and gives zeros. The branches then run unfused.
 
     Returns:
         `[B,T,H,D]`.
@@ -270,20 +315,31 @@ def mosaic_attn_func(
     if scale <= 0:  # the blocks with the highest scores would then get the least attention
         raise ValueError(f"softmax_scale must be positive, got {scale}")
     scoring = Scoring(scale, checks.check_softcap(softcap))
+    keep = _kept(attention_mask, q, "B T")
     if block_attn_only:
-        return _local(q, k, v, block_attn_size, scoring)
+        return _local(q, k, v, block_attn_size, scoring, keep)
     sparse_block_size = check_block_size("sparse_block_size", sparse_block_size)
     sparse_block_count = checks.check_integer("sparse_block_count", sparse_block_count, least=0)
     sizes, select = (block_attn_size, sparse_block_size), sparse_block_count > 0
-    weights = _share_out(_stacked_weights(weight_ba_cmp_slc, q), compress, select)
+    weights = _stacked_weights(weight_ba_cmp_slc, q)
+    if keep is not None:
+        weights = _unpadded_weights(weights, keep)
+    weights = _share_out(weights, compress, select)
     # The fused kernels select among the heads that they see, which must then be whole groups.
     groups_span_ranks = is_dtensor(q) and q.shape[2] > k.shape[2] and (k.shape[2] == 1 or not gqa)
-    if runs_triton(q) and not (select and groups_span_ranks):
+    if runs_triton(q) and keep is None and not (select and groups_span_ranks):
         return _fused(q, k, v, weights, (*sizes, sparse_block_count, compress, gqa), scoring)
     block_indices = None
     if select:
-        pooled_q, pooled_k = (block_means(x.detach(), sparse_block_size) for x in (q, k))
-        block_indices = attn_topk(
-            pooled_q, pooled_k, sparse_block_count, head_grouping=head_grouping
+        pooled_q, pooled_k = (
+            block_means(x.detach(), sparse_block_size, attention_mask=keep) for x in (q, k)
         )
-    return _composed(q, k, v, weights, sizes, block_indices, compress, scoring)
+        blocks = None if keep is None else reference.kept_blocks(keep, sparse_block_size)
+        block_indices = attn_topk(
+            pooled_q,
+            pooled_k,
+            sparse_block_count,
+            head_grouping=head_grouping,
+            attention_mask=blocks,
+        )
+    return _composed(q, k, v, weights, sizes, block_indices, compress, scoring, keep)

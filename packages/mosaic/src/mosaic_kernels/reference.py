@@ -5,6 +5,7 @@ results of `dense_attn` in memory linear in T, a few blocks of queries at a time
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -17,8 +18,8 @@ from ._shared.references.ties import first_equal
 from ._shared.runtime.sizes import ceil_div
 
 # (q, k, v, block_indices, block_size, scale) to (out, lse). Without indices, each block of queries
-# attends to itself, which makes the blocks windows.
-Attention = Callable[[Tensor, Tensor, Tensor, Tensor | None, int, float], tuple[Tensor, Tensor]]
+# attends to itself, which makes the blocks windows. The keyword `keep` says which keys count.
+Attention = Callable[..., tuple[Tensor, Tensor]]
 
 
 def dense_attn(
@@ -29,6 +30,7 @@ def dense_attn(
     block_size: int,
     scale: float,
     softcap: float | None = None,
+    keep: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Block-sparse attention by a `[T,T]` mask. Returns out `[B,T,H,D]` and lse `[B,T,H]`."""
     block = torch.arange(q.shape[1], device=q.device) // block_size
@@ -37,6 +39,8 @@ def dense_attn(
     else:
         chosen = (block_indices[..., None] == block).any(-2)[:, block]
         visible = repeat(chosen, "b t j s -> b (j r) t s", r=q.shape[2] // k.shape[2])
+    if keep is not None:
+        visible = visible & keep[:, None, None, :]
     k, v = (repeat(x, "b s j d -> b (j r) s d", r=q.shape[2] // x.shape[2]) for x in (k, v))
     out, lse = masked_attention.attend(q.transpose(1, 2), k, v, visible, scale, softcap)
     return out.transpose(1, 2), lse.transpose(1, 2)
@@ -48,8 +52,21 @@ def _blocks(x: Tensor, block_size: int) -> Tensor:
     return F.pad(x.to(precise_dtype(x.dtype)), padding).unflatten(1, (-1, block_size))
 
 
-def pool(x: Tensor, block_size: int) -> Tensor:
-    """The mean of each block's real tokens, in at least fp32."""
+def without_padding(x: Tensor, keep: Tensor | None, fill: float = 0.0) -> Tensor:
+    """Fill the tokens of `[B,T,...]` that a bool `[B,T]` does not keep."""
+    return x if keep is None else x.where(keep.view(*keep.shape, *[1] * (x.ndim - 2)), fill)
+
+
+def kept_blocks(keep: Tensor, block_size: int) -> Tensor:
+    """Which blocks hold a token that is kept."""
+    return _blocks(keep.float(), block_size).any(2)
+
+
+def pool(x: Tensor, block_size: int, keep: Tensor | None = None) -> Tensor:
+    """The mean of each block's real tokens, in at least fp32. With none, it is zero."""
+    if keep is not None:
+        counts = _blocks(keep.float(), block_size).sum(2).clamp(min=1)
+        return _blocks(without_padding(x, keep), block_size).sum(2) / counts[..., None, None]
     first = torch.arange(0, x.shape[1], block_size, device=x.device)
     return _blocks(x, block_size).sum(2) / (x.shape[1] - first).clamp(max=block_size)[:, None, None]
 
@@ -64,9 +81,12 @@ def block_scores(q: Tensor, k: Tensor, gqa: bool) -> Tensor:
     return (q @ k.mT / ratio).take_along_dim(first_equal(k)[:, :, None], -1).transpose(1, 2)
 
 
-def topk(q: Tensor, k: Tensor, block_count: int, gqa: bool) -> Tensor:
+def topk(q: Tensor, k: Tensor, block_count: int, gqa: bool, keep: Tensor | None = None) -> Tensor:
     """The best blocks, as int32 `[B,N,Hkv,block_count]`: best first, ties to the earlier block."""
     order = block_scores(q, k, gqa).argsort(dim=-1, descending=True, stable=True)
+    if keep is not None:
+        kept = keep[:, None, None].take_along_dim(order, -1)
+        order = order.where(kept, -1).take_along_dim((~kept).argsort(stable=True), -1)
     best = order[..., :block_count].int()
     return F.pad(best, (0, block_count - best.shape[-1]), value=-1).contiguous()
 
@@ -82,13 +102,19 @@ def three_branches(
     block_indices: Tensor | None,
     compress: bool,
     scale: float,
+    keep: Tensor | None = None,
 ) -> Tensor:
     """Sum the local, compressed and selected branches by `weights` `[3,B,T,H,1]`."""
-    tokens = q.shape[1]
+    tokens, of_means = q.shape[1], attention
+    if keep is not None:
+        q, k, v = (without_padding(x, keep) for x in (q, k, v))
+        weights = weights.where(keep[..., None, None], 0)
+        of_means = partial(attention, keep=kept_blocks(keep, block_size))
+        attention = partial(attention, keep=keep)
     out = weights[0] * attention(q, k, v, None, window, scale)[0]
     if compress:
-        pooled_q, pooled_k, pooled_v = (pool(x, block_size).to(x.dtype) for x in (q, k, v))
-        compressed = attention(pooled_q, pooled_k, pooled_v, None, max(pooled_q.shape[1], 1), scale)
+        pooled_q, pooled_k, pooled_v = (pool(x, block_size, keep).to(x.dtype) for x in (q, k, v))
+        compressed = of_means(pooled_q, pooled_k, pooled_v, None, max(pooled_q.shape[1], 1), scale)
         out = out + weights[1] * compressed[0].repeat_interleave(block_size, 1)[:, :tokens]
     if block_indices is not None:
         out = out + weights[2] * attention(q, k, v, block_indices, block_size, scale)[0]
@@ -105,7 +131,7 @@ def distinct_blocks(block_indices: Tensor) -> Tensor:
 
 
 def _chunks(
-    q: Tensor, k: Tensor, lists: Tensor | None, block_size: int
+    q: Tensor, k: Tensor, lists: Tensor | None, block_size: int, keep: Tensor | None
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Give runs of query blocks, their keys `[B,N,Hkv,S]`, and which pairs of tokens count.
 
@@ -122,6 +148,8 @@ def _chunks(
         part = slice(start, start + run)
         key = (lists[:, part, :, :, None].long() * block_size + offset).flatten(3)
         real = (key >= 0) & (key < tokens)
+        if keep is not None:
+            real &= keep.gather(1, key.clamp(0, tokens - 1).flatten(1)).view(key.shape)
         yield (
             part,
             torch.where(real, first_row + key, batch * kv_heads * tokens),
@@ -150,12 +178,13 @@ def forward(
     block_size: int,
     scale: float,
     softcap: float | None = None,
+    keep: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the output, lse, and the distinct blocks (empty for windows)."""
     lists = None if block_indices is None else distinct_blocks(block_indices)
     queries, keys, values = _query_rows(q, block_size, k.shape[2]), _key_rows(k), _key_rows(v)
     out, lse = torch.empty_like(queries), torch.empty_like(queries[..., 0])
-    for part, rows, visible in _chunks(q, k, lists, block_size):
+    for part, rows, visible in _chunks(q, k, lists, block_size, keep):
         out[:, part], lse[:, part] = masked_attention.attend(
             queries[:, part], keys[rows], values[rows], visible, scale, softcap
         )
@@ -175,6 +204,7 @@ def backward(
     block_size: int,
     scale: float,
     softcap: float | None = None,
+    keep: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of q, k and v."""
     batch, tokens, kv_heads, _ = k.shape
@@ -183,7 +213,7 @@ def backward(
     is_token = _query_rows(torch.ones_like(q[..., :1]), block_size, kv_heads) != 0
     keys, values = _key_rows(k), _key_rows(v)
     grad_q, grad_k, grad_v = (torch.zeros_like(x) for x in (queries, keys, values))
-    for part, rows, visible in _chunks(q, k, lists, block_size):
+    for part, rows, visible in _chunks(q, k, lists, block_size, keep):
         grad_q[:, part], own_k, own_v = masked_attention.differentiate(
             grad_out[:, part],
             queries[:, part],

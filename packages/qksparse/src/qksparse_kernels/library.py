@@ -97,6 +97,53 @@ def backward(
         return kernels.backward(*arguments)
 
 
+@custom_op(f"{_NAMESPACE}::decode", mutates_args=())
+def decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_bucket: Tensor,
+    k_bucket: Tensor,
+    ends: Tensor,
+    scale: float,
+    softcap: float | None = None,
+) -> Tensor:
+    """See `reference.decode`. It has no gradient."""
+    arguments = q, k, v, q_bucket, k_bucket, ends, scale, softcap
+    with running_on(q):
+        if not runs_triton(q):
+            return reference.decode(*arguments)
+        from . import kernels
+
+        return kernels.decode(*arguments)
+
+
+@custom_op(f"{_NAMESPACE}::append", mutates_args=("k_cache", "v_cache", "labels"))
+def append(
+    k: Tensor,
+    v: Tensor,
+    buckets: Tensor,
+    counts: Tensor,
+    lengths: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    labels: Tensor,
+) -> None:
+    """See `reference.append`."""
+    arguments = k, v, buckets, counts, lengths, k_cache, v_cache, labels
+    with running_on(k):
+        if not runs_triton(k):
+            return reference.append(*arguments)
+        from . import kernels
+
+        return kernels.append(*arguments)
+
+
+@decode.register_fake
+def _decode_shape(q: Tensor, *others: Any) -> Tensor:
+    return q.new_empty(q.shape)
+
+
 @lsh.register_fake
 def _lsh_shape(x: Tensor, rotations: Tensor) -> Tensor:
     return x.new_empty(x.shape[:3], dtype=torch.int32)

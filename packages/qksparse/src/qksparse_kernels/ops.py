@@ -1,7 +1,5 @@
 """The public functions: they check their arguments, then call the operators of `library`."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -11,6 +9,8 @@ from ._shared import checks
 from ._shared.checks import precise_dtype
 from ._shared.offsets import prepare_cu_seqlens, send
 from ._shared.runtime.sharding import over_heads
+from .attending import Call, attend, attend_and_append
+from .cache import QKSparseCache
 
 
 def _as_buckets(name: str, ids: Tensor) -> Tensor:
@@ -20,31 +20,39 @@ def _as_buckets(name: str, ids: Tensor) -> Tensor:
     return ids
 
 
-def _prepare(
+def _attend(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     labels: dict[str, Tensor],
+    are_masks: bool,
+    allow_self: bool,
     scale: float | None,
     cu_seqlens: Tensor | None,
-    are_masks: bool,
-) -> tuple[tuple[Any, ...], float]:
-    """Check the inputs and sort the tokens. Return the operator's tensors, and a positive scale."""
-    q, k, v = checks.prepare_qkv(q, k, v)
+    softcap: float | None,
+    cache: QKSparseCache | None,
+    layer_idx: int,
+) -> Tensor:
+    """Check what both ops take, and go on."""
+    if cache is not None and not isinstance(cache, QKSparseCache):
+        raise TypeError(f"cache must be a QKSparseCache, got {type(cache).__name__}")
+    if cache is not None and cu_seqlens is not None:
+        raise ValueError("give cache or cu_seqlens, not both")
+    q, k, v = checks.prepare_qkv(q, k, v, more_keys=cache is None and cu_seqlens is None)
     batch, tokens, heads, dim = q.shape
     (q_name, q_labels), (k_name, k_labels) = labels.items()
     check = checks.check_mask if are_masks else checks.check_shape
     check(q_name, q_labels, "B T H", B=batch, T=tokens, H=heads)
-    check(k_name, k_labels, "B T Hkv", B=batch, T=tokens, Hkv=k.shape[2])
+    check(k_name, k_labels, "B T Hkv", B=batch, T=k.shape[1], Hkv=k.shape[2])
     checks.check_same_device(q=q, **labels)
     if are_masks:
         q_labels, k_labels = q_labels.detach(), k_labels.detach()
     else:
         q_labels, k_labels = _as_buckets(q_name, q_labels), _as_buckets(k_name, k_labels)
-    offsets = prepare_cu_seqlens(cu_seqlens, q)
+    offsets, softcap = prepare_cu_seqlens(cu_seqlens, q), checks.check_softcap(softcap)
     q, scale = checks.with_positive_scale(q, checks.resolve_scale("scale", scale, dim))
-    order, counts = library.sort(q_labels, k_labels, offsets, are_masks)
-    return (q, k, v, order, counts, offsets), scale
+    call = Call(q, k, v, q_labels, k_labels, are_masks, allow_self, scale, softcap, offsets)
+    return attend(call) if cache is None else attend_and_append(call, cache, layer_idx)
 
 
 @over_heads(2, q=2, k=2, v=2, q_keep=2, k_keep=2)
@@ -58,6 +66,8 @@ def qk_sparse_attn(
     scale: float | None = None,
     cu_seqlens: Tensor | None = None,
     softcap: float | None = None,
+    cache: QKSparseCache | None = None,
+    layer_idx: int = 0,
 ) -> Tensor:
     """Causal attention among the tokens that each head keeps, with gradients for q, k and v.
 
@@ -66,7 +76,8 @@ def qk_sparse_attn(
     Args:
         q: `[B,T,H,D]`. On CUDA, bf16 or fp16 (or fp32 under autocast), with D a multiple of 8
             up to 256.
-        k: `[B,T,Hkv,D]`. Query head h uses KV head `h // (H // Hkv)`.
+        k: `[B,T,Hkv,D]`. Query head h uses KV head `h // (H // Hkv)`. Without `cu_seqlens` or a
+            cache it may have more tokens than q, whose own are then the last.
         v: `[B,T,Hkv,D]`.
         q_keep: `[B,T,H]`, bool, int or float. A nonzero value keeps (it is not additive).
             It gets no gradient.
@@ -75,18 +86,18 @@ def qk_sparse_attn(
         cu_seqlens: `[N+1]` offsets of sequences packed in one row (B=1), on q's device or the
             CPU. Tokens past the last offset are padding, and are dropped.
         softcap: With c, each scaled score s becomes c·tanh(s/c).
+        cache: Holds the tokens before these, and is updated in place. Its keys get no gradient.
+        layer_idx: Which of the cache's layers to use.
 
     Returns:
         `[B,T,H,D]`. A dropped query, or one that sees no key, gives zeros and has no gradient.
 
     Raises:
-        TypeError, ValueError: For a wrong shape, dtype or device. Offsets that fall or overshoot
-            raise on the CPU and trip an assertion on CUDA.
+        TypeError, ValueError: For a wrong shape, dtype or device. Offsets that fall or overshoot,
+            and a fixed cache that overflows, raise on the CPU and trip an assertion on CUDA.
     """
     masks = {"q_keep": q_keep, "k_keep": k_keep}
-    tensors, scale = _prepare(q, k, v, masks, scale, cu_seqlens, are_masks=True)
-    long_runs, softcap = cu_seqlens is None, checks.check_softcap(softcap)
-    return library.forward(*tensors, True, scale, long_runs, softcap)[0]
+    return _attend(q, k, v, masks, True, True, scale, cu_seqlens, softcap, cache, layer_idx)
 
 
 @over_heads(2, q=2, k=2, v=2, q_bucket=2, k_bucket=2)
@@ -101,13 +112,15 @@ def hash_sparse_attn(
     allow_self: bool = True,
     cu_seqlens: Tensor | None = None,
     softcap: float | None = None,
+    cache: QKSparseCache | None = None,
+    layer_idx: int = 0,
 ) -> Tensor:
     """Causal attention within buckets, with gradients for q, k and v.
 
     Query i attends to all the keys j ≤ i of its bucket, however uneven the buckets are.
 
     Args:
-        q, k, v, scale, cu_seqlens, softcap: As for `qk_sparse_attn`.
+        q, k, v, scale, cu_seqlens, softcap, cache, layer_idx: As for `qk_sparse_attn`.
         q_bucket: Integer `[B,T,H]`: any ids below 2^31. A negative one drops its token.
         k_bucket: `[B,T,Hkv]`, likewise.
         allow_self: Without it, only the keys j < i count.
@@ -120,9 +133,8 @@ def hash_sparse_attn(
             and trips an assertion on CUDA.
     """
     ids = {"q_bucket": q_bucket, "k_bucket": k_bucket}
-    tensors, scale = _prepare(q, k, v, ids, scale, cu_seqlens, are_masks=False)
-    long_runs, softcap = False, checks.check_softcap(softcap)
-    return library.forward(*tensors, bool(allow_self), scale, long_runs, softcap)[0]
+    options = scale, cu_seqlens, softcap, cache, layer_idx
+    return _attend(q, k, v, ids, False, bool(allow_self), *options)
 
 
 def check_bucket_count(n_buckets: int) -> None:

@@ -172,3 +172,41 @@ def backward(
         for x, grad in ((q, grad_q), (k, grad_k), (v, grad_v))
     )
     return grad_q, grad_k, grad_v
+
+
+def decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    q_bucket: Tensor,
+    k_bucket: Tensor,
+    ends: Tensor,
+    scale: float,
+    softcap: float | None = None,
+) -> Tensor:
+    """Each query on its bucket's keys among the first `ends` `[B,T,Hkv]` of `[B,S,...]`."""
+    heads, slot = q.shape[2], torch.arange(k.shape[1], device=k.device)
+    keys, values, spoilt = _finite(k, v, heads=heads)
+    q_bucket, ends = (_by_head(x, heads)[..., None] for x in (q_bucket, ends))
+    visible = (q_bucket == _by_head(k_bucket, heads)[:, :, None]) & (q_bucket >= 0) & (slot < ends)
+    queries, keys = q.to(keys.dtype).transpose(1, 2), keys.masked_fill(spoilt[..., None], torch.nan)
+    out = masked_attention.attend(queries, keys, values, visible, scale, softcap)[0]
+    return q.new_empty(q.shape).copy_(out.transpose(1, 2))
+
+
+def append(
+    k: Tensor,
+    v: Tensor,
+    buckets: Tensor,
+    counts: Tensor,
+    lengths: Tensor,
+    k_cache: Tensor,
+    v_cache: Tensor,
+    labels: Tensor,
+) -> None:
+    """Store each kept key in slot `counts - 1` of its head. The layout is `cache.LayerCache`'s."""
+    row, token, head = (buckets >= 0).nonzero(as_tuple=True)
+    slot = counts[row, token, head] - 1
+    k_cache[row, head, slot], v_cache[row, head, slot] = k[row, token, head], v[row, token, head]
+    labels[row, head, 0, slot] = buckets[row, token, head]
+    labels[row, head, 1, slot] = (lengths[row] + token).int()

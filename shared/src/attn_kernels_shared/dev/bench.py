@@ -17,7 +17,7 @@ from ..accuracy import get_err_ratio
 from ..figures import Row
 from ..runtime.card import peak_mib
 from .report import write_report
-from .testing import capture
+from .testing import capture, output_and_gradients
 
 _CACHE_BYTES = 256 * 2**20  # several times any GPU's L2
 
@@ -73,9 +73,16 @@ def check(name: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> N
 
 
 def measure_training(
-    op: Callable[..., Tensor], inputs: Sequence[Tensor], grad_out: Tensor, flops: float
+    op: Callable[..., Tensor],
+    inputs: Sequence[Tensor],
+    grad_out: Tensor,
+    flops: float,
+    replayed: bool = False,
 ) -> dict[str, float]:
-    """Time `op` forward, then forward and backward, which together do `flops` of useful work."""
+    """Time `op` forward, then forward and backward, which together do `flops` of useful work.
+
+    `replayed` adds their time from a CUDA graph, which leaves out the host.
+    """
     leaves = [x.detach().requires_grad_() for x in inputs]
 
     def step() -> None:
@@ -85,13 +92,17 @@ def measure_training(
     # Waking autograd's own thread for a single op can take longer than the kernels run.
     with torch.autograd.set_multithreading_enabled(False):
         both = median_ms(step)
-    return {
+    figures = {
         "forward ms": forward,
         "forward + backward ms": both,
         "same, with autograd's thread": handed_over,
         "TFLOP/s": flops / both / 1e9,
         "peak MiB": peak_mib(step),
     }
+    if replayed:
+        graph = capture(lambda: output_and_gradients(op, inputs, grad_out))
+        figures["forward + backward from a CUDA graph"] = median_ms(graph.replay)
+    return figures
 
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, **ignored: object) -> Tensor:

@@ -12,10 +12,12 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from ..runtime.card import SHARED_MEMORY_LIMIT
 from ..runtime.dispatch import interpreting
 from .testing import subprocess_env
 
 __all__ = [
+    "arch",
     "device",
     "dtype",
     "kernel_device",
@@ -33,6 +35,7 @@ _MARKERS = (
     "interpreted: is also run through the Triton kernels, under TRITON_INTERPRET=1",
     "compiles: compiles kernels for GPUs that need not be there",
     "tilelang: what it compiles is TileLang's, so it is not repeated for each Triton",
+    "newest: is compiled only with the newest Triton",
 )
 
 
@@ -80,6 +83,17 @@ def pytest_make_collect_report(collector: pytest.Collector) -> Generator[None, A
 def device(request: pytest.FixtureRequest) -> str:
     """Each device in turn."""
     return str(request.param)
+
+
+@pytest.fixture(
+    params=[
+        pytest.param(arch, marks=[] if arch in (86, 90) else [pytest.mark.newest])
+        for arch in SHARED_MEMORY_LIMIT
+    ]
+)
+def arch(request: pytest.FixtureRequest) -> int:
+    """Each architecture that the kernels are compiled for."""
+    return int(request.param)
 
 
 @pytest.fixture

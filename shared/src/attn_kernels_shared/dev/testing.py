@@ -4,6 +4,8 @@ import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
@@ -11,9 +13,30 @@ import torch
 from torch import Tensor
 
 from ..accuracy import assert_accurate, get_err_ratio
+from ..runtime import card
 
-SHARED_MEMORY_LIMIT = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
-"""Bytes of shared memory that one program may use, by architecture."""
+SHARED_MEMORY_LIMIT = card.SHARED_MEMORY_LIMIT
+
+
+@contextmanager
+def acting_as(arch: int) -> Iterator[None]:
+    """Make the launchers choose what they would for `sm_<arch>`, and run it on the GPU at hand."""
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch.object(card, "_architecture_of", return_value=arch))
+        if find_spec("..gathering", __package__):
+            tools = import_module("..gathering.compiling", __package__)
+            real = tools.gpu_of(torch.empty(0, device="cuda"))
+            gpu = real._replace(wgmma=arch == 90, shared_bytes=SHARED_MEMORY_LIMIT[arch])
+            patches.enter_context(mock.patch.object(tools, "gpu_of", return_value=gpu))
+        yield
+
+
+def assert_repeats(step: Callable[[], Sequence[Tensor]], times: int = 3) -> None:
+    """Require that `step` gives the same bits each time, under deterministic algorithms."""
+    with deterministic():
+        first = step()
+        for _ in range(times):
+            torch.testing.assert_close(step(), first, rtol=0, atol=0)
 
 
 @contextmanager
@@ -101,8 +124,17 @@ def assert_same_but_for_rounding(results: Sequence[Tensor], expected: Sequence[T
         assert error <= torch.finfo(x.dtype).eps, f"result {index} is off by {error:.3g}"
 
 
-HUGE = [256.0, -256.0, 1e4, 1e5]
-"""Values for every channel of q and k. From 1e4 on, fp32 cannot hold their score's last units."""
+HUGE = [256.0, -256.0, 9984.0, 99840.0]
+"""Values for every channel of q and k, the last two being 1e4 and 1e5 in bf16.
+
+From 1e4 on, fp32 cannot hold the scaled score's last units. With 8 bits each, the products still
+sum exactly in any order: a CPU's BLAS may sum each key's in another, and round equal scores apart.
+"""
+
+
+def huge_like(x: Tensor, size: float) -> Tensor:
+    """One of `HUGE` in every place or, past fp16's range, its largest value of 8 bits."""
+    return torch.full_like(x, min(size, 65280.0) if x.dtype == torch.float16 else size)
 
 
 def assert_is_mean(out: Tensor, values: Tensor, visible: Tensor) -> None:

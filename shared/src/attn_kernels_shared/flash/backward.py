@@ -1,8 +1,8 @@
 """The backward loop: a block of keys meets the query tiles of a walk, in five products.
 
 Scores are held as [keys, queries], so that p and grad_scores feed grad_v and grad_k from the
-registers. grad_q is added to fp32 sums, in an order that differs from run to run. The gradients of
-q and k come out without the softmax's scale.
+registers. grad_q is added to fp32 sums, in an order that differs from run to run. An `ordered`
+tiling leaves it out. The gradients of q and k come out without the softmax's scale.
 """
 
 import triton
@@ -16,11 +16,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ..references.score import Scoring
-from ..triton_tools.addressing import load_tile
 from ..triton_tools.softmax import LN_2
 from . import ring
-from .mask import apply_mask, fetch_mask, needs_mask
-from .queries import Queries
+from .mask import apply_mask, fetch_mask, needs_mask, zero_masked
+from .queries import Queries, load_queries, open_queries, refill_queries
 from .registers import finite, product_layout
 from .score import score, score_slope
 from .sums import add_to_sums
@@ -71,9 +70,8 @@ def _probabilities(
 ) -> tl.tensor:
     """A `Marked` walk's deltas are finite, so only p needs its mask, which most tiles have."""
     p = tl.exp2(score(products, scoring) * log2_scale - lse[None, :])  # [keys, queries]
-    if TILING.marked:  # noqa: SIM102 (the outer condition is decided when compiling)
-        if needs_mask(mask, TILING):
-            p = apply_mask(p, 0.0, mask, TILING)
+    if TILING.marked:
+        p = zero_masked(p, mask, TILING)
     return p
 
 
@@ -110,54 +108,24 @@ def _in_triton(
     for step in range(walk.steps):
         first = position(walk, step, TILING)
         mask = fetch_mask(walk, step, first, TILING)
-        q = load_tile(queries.q_descs[0], queries.batch, queries.head, first, 0)  # [queries, width]
-        grad_out = load_tile(queries.grad_out_desc, queries.grad_out_batch, queries.head, first, 0)
-        if TILING.marked:
-            q, grad_out = finite(q), finite(grad_out)
-        lse = queries.statistics_desc.load([queries.lse_at + first])
-        delta = queries.statistics_desc.load([queries.delta_at + first])
-        products, grad_p = tl.dot(k[0], q.T), tl.dot(v, grad_out.T)  # [keys, queries]
+        q, grad_out, lse, delta = load_queries(queries, first, TILING)  # q: [queries, width]
+        products, grad_p = tl.dot(k[0], q[0].T), tl.dot(v, grad_out.T)  # [keys, queries]
         if TILING.tail_dim:
-            q_tail = load_tile(queries.q_descs[1], queries.batch, queries.head, first, TILING.width)
-            q_tail = finite(q_tail)
-            products = tl.dot(k[1], q_tail.T, products)
+            products = tl.dot(k[1], q[1].T, products)
         p = _probabilities(products, lse, mask, log2_scale, scoring, TILING)
         p, grad_scores = _softmax_gradient(p, products, grad_p, delta, mask, scoring, TILING)
         grad_scores, row = grad_scores.to(v.dtype), first.to(tl.int64)
         grad_v = tl.dot(p.to(v.dtype), grad_out, grad_v)
-        add_to_sums(queries.sums_ptr + row * TILING.width, tl.dot(grad_scores.T, k[0]), TILING)
+        if not TILING.ordered:
+            add_to_sums(queries.sums_ptr + row * TILING.width, tl.dot(grad_scores.T, k[0]), TILING)
         if TILING.tail_dim:
-            grad_k = tl.dot(grad_scores, q, grad_k[0]), tl.dot(grad_scores, q_tail, grad_k[1])
-            grad_q_tail = tl.dot(grad_scores.T, k[1])
-            add_to_sums(queries.tail_sums_ptr + row * TILING.tail_width, grad_q_tail, TILING)
+            grad_k = tl.dot(grad_scores, q[0], grad_k[0]), tl.dot(grad_scores, q[1], grad_k[1])
+            if not TILING.ordered:
+                grad_q_tail = tl.dot(grad_scores.T, k[1])
+                add_to_sums(queries.tail_sums_ptr + row * TILING.tail_width, grad_q_tail, TILING)
         else:
-            grad_k = (tl.dot(grad_scores, q, grad_k[0]),)  # [keys, width]
+            grad_k = (tl.dot(grad_scores, q[0], grad_k[0]),)  # [keys, width]
     return grad_k, grad_v
-
-
-@gluon.jit
-def _fill(
-    stages: tl.tuple,
-    stage: tl.tensor,
-    queries: Queries,
-    first: tl.tensor,
-    wanted: tl.tensor,
-    TILING: tl.constexpr,
-) -> None:
-    q, grad_out, lse, delta, filled = stages
-    arrived, desc = filled.index(stage), queries.statistics_desc
-    mbarrier.expect(arrived, TILING.stage_bytes + 2 * desc.block_type.nbytes, wanted)
-    at = queries.batch, queries.head, first
-    ring.start_tile(queries.q_descs, at, arrived, q, stage, wanted)
-    at = queries.grad_out_batch, queries.head, first
-    ring.start_tile((queries.grad_out_desc,), at, arrived, (grad_out,), stage, wanted)
-    ring.start_copy(desc, [queries.lse_at + first], arrived, lse.index(stage), wanted)
-    ring.start_copy(desc, [queries.delta_at + first], arrived, delta.index(stage), wanted)
-
-
-@gluon.jit
-def _as_operand(x: tl.tensor, total: tl.tensor) -> tl.tensor:
-    return gl.convert_layout(x, gl.DotOperandLayout(0, total.type.layout, k_width=2))
 
 
 @gluon.jit
@@ -185,16 +153,8 @@ def _in_gluon(
 ) -> tuple[tl.tuple, tl.tensor]:
     pairs: tl.constexpr = product_layout(TILING.step, TILING.warps, TILING.groups)
     columns: tl.constexpr = gl.SliceLayout(0, pairs)
-
-    all_q = [ring.allocate(desc, TILING) for desc in queries.q_descs]
-    all_grad_out = ring.allocate(queries.grad_out_desc, TILING)
-    layout: tl.constexpr = queries.statistics_desc.layout
-    all_lse = gl.allocate_shared_memory(tl.float32, [TILING.stages, TILING.step], layout)
-    all_delta = gl.allocate_shared_memory(tl.float32, [TILING.stages, TILING.step], layout)
-    filled = ring.open_barriers(TILING)
-    stages = all_q, all_grad_out, all_lse, all_delta, filled
-    for early in gl.static_range(tl.constexpr(TILING.stages)):
-        _fill(stages, early, queries, position(walk, early, TILING), early < walk.steps, TILING)
+    stages = open_queries(queries, walk, TILING)
+    all_q, all_grad_out, all_lse, all_delta, filled = stages
     own_k, own_v = [ring.own(finite(part)) for part in k], ring.own(finite(v))
     # grad_q sums over all the keys, so the warp groups exchange their grad_scores. Where they
     # divide the channels, each needs the others' p too.
@@ -205,11 +165,8 @@ def _in_gluon(
 
     for step in range(walk.steps):
         first = position(walk, step, TILING)
-        ahead = position(walk, step + TILING.stages, TILING)
+        ahead, zero = position(walk, step + TILING.stages - 1, TILING), ring.hidden_zero(first)
         stage, mask = step % TILING.stages, fetch_mask(walk, step, first, TILING)
-        # `first` is never negative, so this is 0, but the compiler cannot tell. Given a constant
-        # index, it would hold every product's addresses in registers across the loop, and spill.
-        zero = first >> 31
         keys, exchanged = [room.index(zero) for room in own_k], exchange.index(zero)
         mbarrier.wait(filled.index(stage), step // TILING.stages & 1)
         q = [ring.tile_in(tiles, stage) for tiles in all_q]  # [queries, width], and any tail
@@ -220,8 +177,9 @@ def _in_gluon(
                     q[i].store(finite(ring.read(q[i])))
                 grad_out.store(finite(ring.read(grad_out)))
                 ring.publish()
-        products = ring.start_product(keys, q, pairs)  # [keys, queries]
-        grad_p = ring.start_product((own_v.index(zero),), (grad_out,), pairs)
+        products = ring.start_product(keys, q, pairs, TILING.dim)  # [keys, queries]
+        grad_p = ring.start_product((own_v.index(zero),), (grad_out,), pairs, TILING.values.dim)
+        refill_queries(stages, queries, walk, step, ahead, TILING)
         products, grad_p = warpgroup_mma_wait(0, [products, grad_p])
         lse = all_lse.index(stage).load(columns)
         if not TILING.marked:
@@ -233,7 +191,22 @@ def _in_gluon(
 
         # Adding to the sums stalls the warps, so each order leaves products running under it.
         row = first.to(tl.int64)
-        if TILING.groups > 1:
+        if TILING.ordered and TILING.groups > 1:
+            p_exchange.index(zero).store(p.to(v.dtype))
+            exchanged.store(grad_scores.to(v.dtype))
+            ring.publish()
+            grad_v = warpgroup_mma(p_exchange.index(zero), grad_out, grad_v)
+            grad_k = (warpgroup_mma(exchanged, q[0], grad_k[0]),)
+        elif TILING.ordered:
+            p, grad_scores = p.to(v.dtype), grad_scores.to(v.dtype)
+            grad_v = warpgroup_mma(ring.as_operand(p, grad_v), grad_out, grad_v)
+            running = warpgroup_mma(ring.as_operand(grad_scores, grad_k[0]), q[0], grad_k[0])
+            if TILING.tail_dim:
+                grad_scores = ring.as_operand(grad_scores, grad_k[1])
+                grad_k = running, warpgroup_mma(grad_scores, q[1], grad_k[1])
+            else:
+                grad_k = (running,)
+        elif TILING.groups > 1:
             p_exchange.index(zero).store(p.to(v.dtype))
             exchanged.store(grad_scores.to(v.dtype))
             ring.publish()
@@ -245,7 +218,7 @@ def _in_gluon(
             running, grad_v = warpgroup_mma_wait(0, [running, grad_v])
             grad_k = (running,)
         elif TILING.tail_dim:  # the tail goes first, so that p is freed before the rest needs room
-            p = _as_operand(p.to(v.dtype), grad_v)
+            p = ring.as_operand(p.to(v.dtype), grad_v)
             grad_v = warpgroup_mma(p, grad_out, grad_v, is_async=True)
             exchanged.store(grad_scores.to(v.dtype))
             ring.publish()
@@ -260,9 +233,9 @@ def _in_gluon(
             add_to_sums(queries.sums_ptr + row * TILING.width, grad_q, TILING)
             grad_k = warpgroup_mma_wait(0, [running, running_tail])
         else:
-            p = _as_operand(p.to(v.dtype), grad_v)
+            p = ring.as_operand(p.to(v.dtype), grad_v)
             grad_v = warpgroup_mma(p, grad_out, grad_v, is_async=True)
-            grad_scores = _as_operand(grad_scores.to(v.dtype), grad_k[0])
+            grad_scores = ring.as_operand(grad_scores.to(v.dtype), grad_k[0])
             exchanged.store(grad_scores)
             ring.publish()
             grad_q = _start_grad_q(exchanged, keys[0], TILING)
@@ -271,7 +244,5 @@ def _in_gluon(
             add_to_sums(queries.sums_ptr + row * TILING.width, grad_q, TILING)
             running, grad_scores = warpgroup_mma_wait(0, [running, grad_scores])
             grad_k = (running,)
-        ring.barrier()
-        _fill(stages, stage, queries, ahead, step + TILING.stages < walk.steps, TILING)
     ring.close_barriers(filled, TILING)
     return grad_k, grad_v

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, replace
 from functools import cache
 
+import torch
+
 from ..runtime.card import architecture
 from ..runtime.sizes import padded_dim
 
@@ -27,6 +29,9 @@ class Tiling:
     tail_dim: int = 0  # q's and k's channels after the first `dim`, in a second tile
     value_dim: int = 0  # v's head size, if it is not `dim`
     marked: bool = False  # whether the walk comes from `marked`
+    holes: bool = False  # or from `holed`
+    ordered: bool = False  # whether `differentiate` leaves grad_q to `differentiate_queries`
+    descending: bool = False  # whether a run goes from its last tile to its first
 
     def _for(self, dim: int) -> "Tiling":
         return replace(self, dim=dim, width=padded_dim(dim), tail_dim=0, value_dim=0)
@@ -55,6 +60,13 @@ class Tiling:
         """In Gluon, the warp groups that share the same rows, and so divide their columns."""
         return 16 * self.warps // self.rows
 
+    def with_holes(self, holes: bool) -> "Tiling":
+        return replace(self, holes=True) if holes else self
+
+    def for_this_mode(self) -> "Tiling":
+        """Make a backward `ordered`, if deterministic algorithms are required."""
+        return replace(self, ordered=True) if torch.are_deterministic_algorithms_enabled() else self
+
     def for_heads(self, dim: int, value_dim: int) -> "Tiling":
         """Fill in the head sizes. Tiles are powers of two, so 192 channels are 128 and a tail."""
         whole_rows = not self.gluon or self.groups == 1  # groups that share rows take no tail
@@ -73,7 +85,17 @@ HOPPER = {
     (256, 64): (Tiling(64, 32, 4, 2, None, True), Tiling(64, 32, 8, 2)),
 }
 
-# By tile width, for everything else. These are chosen to fit, and are not tuned.
+# The same keys, for `differentiate_queries`. Elsewhere it takes the portable backward's tiling.
+HOPPER_QUERIES = {
+    (64, 128): Tiling(64, 64, 4, 2, 128, True),
+    (64, 64): Tiling(64, 64, 4, 2, 128, True),
+    (128, 128): Tiling(128, 128, 8, 2, None, True),
+    (128, 64): Tiling(64, 64, 4, 2, None, True),
+    (256, 128): Tiling(128, 32, 8, 2, None, True),
+    (256, 64): Tiling(64, 64, 4, 2, None, True),
+}
+
+# By tile width, for everything else. These are chosen to fit 99 KiB, and are not tuned.
 PORTABLE = {
     64: (Tiling(64, 64, 4, 2), Tiling(64, 32, 4, 2)),
     128: (Tiling(64, 32, 4, 2), Tiling(32, 32, 4, 2)),
@@ -95,11 +117,15 @@ def streaming_rows(dim: int) -> int:
 def _tilings(arch: int, dim: int, block_size: int | None) -> list[Tiling]:
     width, tile = padded_dim(dim), largest_tile(block_size)
     tilings = []
-    for tiling in HOPPER[width, tile] if arch == 90 and tile >= 64 else PORTABLE[width]:
+    chosen = *PORTABLE[width], PORTABLE[width][1]
+    if arch == 90 and tile >= 64:
+        chosen = *HOPPER[width, tile], HOPPER_QUERIES[width, tile]
+    for tiling in chosen:
         rows, step = min(tiling.rows, tile), min(tiling.step, tile)
         sizes = replace(tiling, dim=dim, width=width, block_size=block_size or rows)
         tilings.append(replace(sizes, rows=rows, step=step))
-    return [tilings[0], replace(tilings[1], alignment=16)]  # sums are kept in groups of 16 rows
+    tilings[1] = replace(tilings[1], alignment=16)  # sums are kept in groups of 16 rows
+    return tilings
 
 
 def forward_tiling(dim: int, block_size: int | None = None) -> Tiling:
@@ -110,3 +136,8 @@ def forward_tiling(dim: int, block_size: int | None = None) -> Tiling:
 def backward_tiling(dim: int, block_size: int | None = None) -> Tiling:
     """The current GPU's tiling for `differentiate`."""
     return _tilings(architecture(), dim, block_size)[1]
+
+
+def queries_tiling(dim: int, block_size: int | None = None) -> Tiling:
+    """The current GPU's tiling for `differentiate_queries`."""
+    return _tilings(architecture(), dim, block_size)[2]

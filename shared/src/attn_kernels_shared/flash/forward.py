@@ -11,7 +11,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ..references.score import Scoring
-from ..triton_tools.addressing import load_tile
 from ..triton_tools.softmax import (
     LN_2,
     NO_SCORE,
@@ -21,6 +20,7 @@ from ..triton_tools.softmax import (
     softmax_step,
 )
 from . import ring
+from .keys import Keys, allocate_keys, load_keys, open_keys, refill_keys
 from .mask import apply_mask, fetch_mask, needs_mask
 from .registers import finite, nan_where_spoilt, product_layout, zeros
 from .score import score
@@ -50,12 +50,83 @@ def attend(
     """
     if TILING.tail_dim == 0:
         q, k_desc = (q,), (k_desc,)
-    source = k_desc, v_desc, batch, kv_head
-    scoring = Scoring(log2_scale * LN_2, softcap)
+    keys = Keys(k_desc, v_desc, batch, kv_head, kv_head)
+    scoring, softmax = Scoring(log2_scale * LN_2, softcap), open_softmax(TILING)
     if TILING.gluon:
-        return _in_gluon(q, source, walk, log2_scale, scoring, TILING, ONE_PASS)
+        rings = allocate_keys(keys, TILING)
+        stages = open_keys(rings, keys, walk, TILING)
+        held = [ring.own(part) for part in q]
+        ring.publish()
+        softmax = _in_gluon(
+            softmax, held, stages, keys, walk, log2_scale, scoring, TILING, ONE_PASS
+        )
+        total, row_max, row_sum = close_softmax(softmax, TILING)
+        if not ONE_PASS:  # noqa: SIM102 (the outer condition is decided when compiling)
+            if needed_guard(total, log2_scale, row_max):
+                stages = open_keys(rings, keys, walk, TILING)
+                ring.publish()
+                again = _in_gluon(
+                    open_softmax(TILING),
+                    held,
+                    stages,
+                    keys,
+                    walk,
+                    log2_scale,
+                    scoring,
+                    TILING,
+                    True,
+                )
+                total, row_max, row_sum = close_softmax(again, TILING)
     else:
-        return _in_triton(q, source, walk, log2_scale, scoring, TILING)
+        total, row_max, row_sum = _in_triton(softmax, q, keys, walk, log2_scale, scoring, TILING)
+    return normalise(total, log2_scale, row_max, row_sum)
+
+
+@triton.jit
+def accumulate(
+    softmax: tl.tuple,
+    q: tl.tuple,
+    keys: Keys,
+    walk: AnyWalk,
+    log2_scale: tl.tensor,
+    TILING: tl.constexpr,
+) -> tl.tuple:
+    """`attend`'s loop alone: carry a softmax on over a walk, for q's parts from `hold`.
+
+    Cutting a walk into several changes no bit of the result.
+    """
+    scoring = Scoring(log2_scale * LN_2, None)
+    if TILING.gluon:
+        stages = open_keys(allocate_keys(keys, TILING), keys, walk, TILING)
+        ring.publish()
+        return _in_gluon(softmax, q, stages, keys, walk, log2_scale, scoring, TILING, True)
+    else:
+        return _in_triton(softmax, q, keys, walk, log2_scale, scoring, TILING)
+
+
+@triton.jit
+def open_softmax(TILING: tl.constexpr) -> tl.tuple:
+    """A softmax over no keys yet."""
+    VALUES: tl.constexpr = TILING.values
+    if TILING.gluon:
+        pairs: tl.constexpr = product_layout(TILING.step, TILING.warps)
+        row_max = gl.full([TILING.rows], NO_SCORE, tl.float32, gl.SliceLayout(1, pairs))
+        sums = _lane_sums(gl.full([TILING.rows, TILING.step], 0, tl.float32, pairs))
+    else:
+        row_max = tl.full([TILING.rows], NO_SCORE, tl.float32)
+        sums = tl.full([TILING.rows], 0, tl.float32)
+    return zeros(VALUES), row_max, sums
+
+
+@triton.jit
+def close_softmax(softmax: tl.tuple, TILING: tl.constexpr) -> tl.tuple:
+    """Return the weighted sum of the values, `row_max` and `row_sum`."""
+    total, row_max, row_sum = softmax
+    if TILING.gluon:
+        own_rows: tl.constexpr = gl.SliceLayout(1, total.type.layout)
+        row_max = gl.convert_layout(row_max, own_rows)
+        row_sum = gl.convert_layout(tl.sum(row_sum, 1), own_rows)
+    return total, row_max, row_sum
 
 
 @triton.jit
@@ -66,86 +137,31 @@ def _mended(k: tl.tensor, v: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _in_triton(
+    softmax: tl.tuple,
     q: tl.tuple,
-    source: tl.tuple,
+    keys: Keys,
     walk: AnyWalk,
     log2_scale: tl.tensor,
     scoring: Scoring,
     TILING: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    k_descs, v_desc, batch, kv_head = source
-    row_max = tl.full([TILING.rows], NO_SCORE, tl.float32)
-    row_sum = tl.full([TILING.rows], 0, tl.float32)
-    VALUES: tl.constexpr = TILING.values
-    total = zeros(VALUES)  # [queries, value width]
+) -> tl.tuple:
+    total, row_max, row_sum = softmax  # [queries, value width], [queries], [queries]
     for step in range(walk.steps):
         first = position(walk, step, TILING)
         mask = fetch_mask(walk, step, first, TILING)
-        k = load_tile(k_descs[0], batch, kv_head, first, 0)  # [keys, width]
-        v = load_tile(v_desc, batch, kv_head, first, 0)
+        parts, v = load_keys(keys, first, TILING)
+        k = parts[0]  # [keys, width]
         if TILING.marked:
             k, v = _mended(k, v)
         products = tl.dot(q[0], k.T)  # [queries, keys]
         if TILING.tail_dim:
-            k_tail = load_tile(k_descs[1], batch, kv_head, first, TILING.width)
-            products = tl.dot(q[1], k_tail.T, products)
+            products = tl.dot(q[1], parts[1].T, products)
         scores = score(products, scoring)
         if needs_mask(mask, TILING):
             scores = apply_mask(scores, -float("inf"), mask, TILING)
         p, decay, row_max, row_sum = softmax_step(scores, log2_scale, row_max, row_sum)
         total = tl.dot(p.to(v.dtype), v, total * decay[:, None])
-    return normalise(total, log2_scale, row_max, row_sum)
-
-
-@gluon.jit
-def _fill(
-    stages: tl.tuple,
-    stage: tl.tensor,
-    source: tl.tuple,
-    first: tl.tensor,
-    wanted: tl.tensor,
-    TILING: tl.constexpr,
-) -> None:
-    keys, values, filled = stages
-    k_descs, v_desc, batch, kv_head = source
-    arrived, at = filled.index(stage), (batch, kv_head, first)
-    mbarrier.expect(arrived, TILING.stage_bytes, wanted)
-    ring.start_tile(k_descs, at, arrived, keys, stage, wanted)
-    ring.start_tile((v_desc,), at, arrived, (values,), stage, wanted)
-
-
-@gluon.jit
-def _start(rings: tl.tuple, source: tl.tuple, walk: AnyWalk, TILING: tl.constexpr) -> tl.tuple:
-    """Open the stages, and start filling them with the walk's first tiles."""
-    stages = rings[0], rings[1], ring.open_barriers(TILING)
-    for early in gl.static_range(tl.constexpr(TILING.stages)):
-        _fill(stages, early, source, position(walk, early, TILING), early < walk.steps, TILING)
-    return stages
-
-
-@gluon.jit
-def _in_gluon(
-    q: tl.tuple,
-    source: tl.tuple,
-    walk: AnyWalk,
-    log2_scale: tl.tensor,
-    scoring: Scoring,
-    TILING: tl.constexpr,
-    ONE_PASS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    rings = [ring.allocate(desc, TILING) for desc in source[0]], ring.allocate(source[1], TILING)
-    stages = _start(rings, source, walk, TILING)
-    queries = [ring.share(part) for part in q]
-    total, row_max, row_sum = _pass(
-        queries, stages, source, walk, log2_scale, scoring, TILING, GUARD=ONE_PASS
-    )
-    if not ONE_PASS:  # noqa: SIM102 (the outer condition is decided when compiling)
-        if needed_guard(total, log2_scale, row_max):
-            stages = _start(rings, source, walk, TILING)
-            total, row_max, row_sum = _pass(
-                queries, stages, source, walk, log2_scale, scoring, TILING, GUARD=True
-            )
-    return normalise(total, log2_scale, row_max, row_sum)
+    return total, row_max, row_sum
 
 
 @gluon.jit
@@ -155,53 +171,47 @@ def _lane_sums(p: tl.tensor) -> tl.tensor:
 
 
 @gluon.jit
-def _pass(
-    queries: tl.tuple,
+def _in_gluon(
+    softmax: tl.tuple,
+    q: tl.tuple,
     stages: tl.tuple,
-    source: tl.tuple,
+    keys: Keys,
     walk: AnyWalk,
     log2_scale: tl.tensor,
     scoring: Scoring,
     TILING: tl.constexpr,
     GUARD: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+) -> tl.tuple:
+    total, row_max, sums = softmax  # [queries, value width], [queries], [queries, 4]
     pairs: tl.constexpr = product_layout(TILING.step, TILING.warps)
-    outputs: tl.constexpr = product_layout(TILING.values.width, TILING.warps)
-    own_rows: tl.constexpr = gl.SliceLayout(1, outputs)
-    operand: tl.constexpr = gl.DotOperandLayout(0, outputs, k_width=2)
-    keys, values, filled = stages
-    ring.publish()
-
-    row_max = gl.full([TILING.rows], NO_SCORE, tl.float32, gl.SliceLayout(1, pairs))
-    sums = _lane_sums(gl.full([TILING.rows, TILING.step], 0, tl.float32, pairs))
+    own_rows: tl.constexpr = gl.SliceLayout(1, total.type.layout)
     sum_rows: tl.constexpr = gl.SliceLayout(1, sums.type.layout)
-    VALUES: tl.constexpr = TILING.values
-    total = zeros(VALUES)  # [queries, value width]
+    all_k, all_v, filled = stages
+    queries = [room.index(0) for room in q]
     for step in range(walk.steps):
         first = position(walk, step, TILING)
-        ahead = position(walk, step + TILING.stages, TILING)
+        ahead = position(walk, step + TILING.stages - 1, TILING)
         stage, mask = step % TILING.stages, fetch_mask(walk, step, first, TILING)
         mbarrier.wait(filled.index(stage), step // TILING.stages & 1)
-        k = [ring.tile_in(tiles, stage) for tiles in keys]  # [keys, width], and any tail
-        v = ring.tile_in(values, stage)
+        k = [ring.tile_in(tiles, stage) for tiles in all_k]  # [keys, width], and any tail
+        v = ring.tile_in(all_v, stage)
         if TILING.marked:  # noqa: SIM102 (the outer condition is decided when compiling)
             if walk.spoilt:
                 mended_k, mended_v = _mended(ring.read(k[0]), ring.read(v))
                 k[0].store(mended_k)
                 v.store(mended_v)
                 ring.publish()
-        products = ring.start_product(queries, k, pairs)  # [queries, keys]
+        products = ring.start_product(queries, k, pairs, TILING.dim)  # [queries, keys]
+        refill_keys(stages, keys, walk, step, ahead, TILING)
         scores = score(warpgroup_mma_wait(0, [products]), scoring)
         if needs_mask(mask, TILING):
             scores = apply_mask(scores, -float("inf"), mask, TILING)
         p, decay, row_max = exponentiate(scores, log2_scale, row_max, GUARD)
         total *= gl.convert_layout(decay, own_rows)[:, None]
-        rounded = gl.convert_layout(p.to(v.dtype), operand)
+        rounded = ring.as_operand(p.to(v.dtype), total)
         total = warpgroup_mma(rounded, v, total, is_async=True)
         # Before the product, this would spill.
         sums = sums * gl.convert_layout(decay, sum_rows)[:, None] + _lane_sums(p)
         total, rounded = warpgroup_mma_wait(0, [total, rounded])
-        ring.barrier()
-        _fill(stages, stage, source, ahead, step + TILING.stages < walk.steps, TILING)
     ring.close_barriers(filled, TILING)
-    return total, gl.convert_layout(row_max, own_rows), gl.convert_layout(tl.sum(sums, 1), own_rows)
+    return total, row_max, sums

@@ -11,6 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..triton_tools.addressing import load_rows, store_rows
+from . import ring
 
 
 @gluon.constexpr_function
@@ -95,6 +96,15 @@ def arrive(tile: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
     """Finish a `fetch`, for a tile that is to combine with the others elementwise."""
     if TILING.gluon:
         tile = gl.convert_layout(tile, product_layout(TILING.width, TILING.warps, TILING.groups))
+    return tile
+
+
+@triton.jit
+def hold(tile: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """Keep a tile for several products. In Gluon it moves to shared memory."""
+    if TILING.gluon:
+        tile = ring.own(tile)
+        ring.publish()
     return tile
 
 

@@ -1,4 +1,8 @@
-"""Shared memory for the Gluon loops: a ring of stages that the copy engine fills."""
+"""Shared memory for the Gluon loops: a ring of stages that the copy engine fills.
+
+A loop refills a stage just after it has started the next step's first products. All its warps must
+meet for that, and there they leave the tensor cores busy while they do.
+"""
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -51,14 +55,45 @@ def start_tile(
         start_copy(descs[part], place, arrived, rings[part].index(stage), wanted)
 
 
+@gluon.constexpr_function
+def _pieces(dim: int, width: int) -> tuple[int, ...]:
+    """The fewest runs of channels, each a power of two, that cover `dim` with little to spare."""
+    rest = max(16, 1 << (dim - width // 2 - 1).bit_length())
+    return (width,) if not dim > width // 2 > rest else (width // 2, rest)
+
+
 @gluon.jit
-def start_product(rows: tl.tuple, columns: tl.tuple, layout: tl.constexpr) -> tl.tensor:
-    """Start rows·columnsᵀ, for tiles in shared memory and their tails if they have them."""
+def start_product(
+    rows: tl.tuple, columns: tl.tuple, layout: tl.constexpr, dim: tl.constexpr = 0
+) -> tl.tensor:
+    """Start rows·columnsᵀ, for tiles in shared memory and their tails if they have them.
+
+    Given the tiles' `dim`, it skips most of the zeros that fill them up to a power of two.
+    """
+    PIECES: tl.constexpr = _pieces(dim, rows[0].shape[1])
     total = gl.full([rows[0].shape[0], columns[0].shape[0]], 0, tl.float32, layout)
-    total = warpgroup_mma(rows[0], columns[0].permute([1, 0]), total, use_acc=False, is_async=True)
+    for i in gl.static_range(len(PIECES)):
+        a = rows[0].slice(i * PIECES[0], PIECES[i], 1)
+        b = columns[0].slice(i * PIECES[0], PIECES[i], 1)
+        total = warpgroup_mma(a, b.permute([1, 0]), total, use_acc=i > 0, is_async=True)
     if len(rows) > 1:
         total = warpgroup_mma(rows[1], columns[1].permute([1, 0]), total, is_async=True)
     return total
+
+
+@gluon.jit
+def as_operand(x: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Let a tile in the registers be the left side of a product that adds to `total`."""
+    return gl.convert_layout(x, gl.DotOperandLayout(0, total.type.layout, k_width=2))
+
+
+@gluon.jit
+def hidden_zero(first: tl.tensor) -> tl.tensor:
+    """0 for any token, though the compiler cannot tell, with which a loop indexes a `room`.
+
+    Given a constant, it would hold every product's addresses in registers across the loop.
+    """
+    return first >> 31
 
 
 @gluon.jit
@@ -101,5 +136,6 @@ def open_barriers(TILING: tl.constexpr) -> gl.shared_memory_descriptor:
 
 @gluon.jit
 def close_barriers(filled: gl.shared_memory_descriptor, TILING: tl.constexpr) -> None:
+    barrier()
     for stage in gl.static_range(tl.constexpr(TILING.stages)):
         mbarrier.invalidate(filled.index(stage))

@@ -7,9 +7,11 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from .registers import rows
+
 
 class Walk(NamedTuple):
-    """A run of tiles, or the tiles of a list of blocks. Make one with `span` or `listed`."""
+    """A run of tiles, or the tiles of a list of blocks. Make one with `span`, `run` or `listed`."""
 
     steps: tl.tensor
     origin: tl.tensor  # a run's first token, or a pointer to a list's block numbers
@@ -19,7 +21,7 @@ class Walk(NamedTuple):
     common_end: tl.tensor
 
 
-# A `Walk`, or a `Marked` if the tiling says so. Triton would refuse a union in an annotation.
+# A `Walk`, or a `Marked` or `Holed` if the tiling says so. Triton refuses a union's annotation.
 if TYPE_CHECKING:
     AnyWalk = Any
 else:
@@ -38,6 +40,15 @@ def span(
     first = top[0] & -TILING.alignment
     steps = tl.where(bottom[1] > top[0], tl.cdiv(bottom[1] - first, TILING.step), 0)
     return Walk(steps, first, start, end, bottom[0], top[1])
+
+
+@triton.jit
+def run(first: tl.tensor, steps: tl.tensor, TILING: tl.constexpr) -> Walk:
+    """Visit `steps` tiles, from the one at token `first`, in which every pair counts."""
+    zero = 0 * steps
+    return Walk(
+        steps, first, 0 * rows(TILING), 0 * rows(TILING), zero - (2**31 - 1) - 1, zero + (2**31 - 1)
+    )
 
 
 @triton.jit
@@ -62,6 +73,8 @@ def position(walk: AnyWalk, step: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
         parts: tl.constexpr = TILING.block_size // TILING.step
         block = tl.load(walk.origin + step // parts, step < walk.steps, 0)
         return block * TILING.block_size + step % parts * TILING.step
+    elif TILING.descending:
+        return walk.origin - step * TILING.step
     else:
         return walk.origin + step * TILING.step
 
@@ -86,10 +99,10 @@ def masked(x: tl.tensor, fill: tl.constexpr, walk: Walk, first: tl.tensor) -> tl
     A thread's columns differ from constants in two bits, by lane. With those moved to the rows'
     side, the constants are immediates. The compiler would hold them, or the predicates, and spill.
     """
-    rows: tl.constexpr = gl.SliceLayout(1, x.type.layout)
+    by_row: tl.constexpr = gl.SliceLayout(1, x.type.layout)
     columns = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
-    start = gl.convert_layout(walk.start - first, rows)[:, None] - (columns & 6)
-    end = gl.convert_layout(walk.end - first, rows)[:, None] - (columns & 6)
+    start = gl.convert_layout(walk.start - first, by_row)[:, None] - (columns & 6)
+    end = gl.convert_layout(walk.end - first, by_row)[:, None] - (columns & 6)
     return gl.inline_asm_elementwise(
         "{ .reg .pred p; setp.ge.s32 p, $3, $4; setp.lt.and.s32 p, $3, $5, p;"
         "selp.f32 $0, $1, $2, p; }",
@@ -103,10 +116,11 @@ def masked(x: tl.tensor, fill: tl.constexpr, walk: Walk, first: tl.tensor) -> tl
 
 @triton.jit
 def take_turns(
-    tiles: tl.tensor, heads: tl.tensor, at_once: tl.tensor
+    tiles: tl.tensor, heads: tl.tensor, at_once: tl.tensor, program: tl.tensor = None
 ) -> tuple[tl.tensor, tl.tensor]:
     """This program's head and tile, where `at_once` heads advance together, tile by tile."""
-    program = tl.program_id(0)
+    if program is None:
+        program = tl.program_id(0)
     leader = program // (tiles * at_once) * at_once
     peers, turn = tl.minimum(at_once, heads - leader), program - leader * tiles
     return leader + turn % peers, turn // peers

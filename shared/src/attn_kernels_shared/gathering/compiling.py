@@ -11,6 +11,8 @@ import tilelang
 import torch
 from torch import Tensor
 
+from ..runtime.card import SHARED_MEMORY_LIMIT
+
 # The kernels lay out their own pipelines and guard their own accesses.
 _PASSES = {
     "tl.disable_warp_specialized": True,
@@ -26,6 +28,7 @@ class Gpu(NamedTuple):
     arch: int  # the compute capability, such as 90
     wgmma: bool  # whether to use Hopper's instructions and schedules
     multiprocessors: int
+    shared_bytes: int = SHARED_MEMORY_LIMIT[90]  # that one program may use
 
 
 def gpu_of(x: Tensor) -> Gpu:
@@ -34,9 +37,11 @@ def gpu_of(x: Tensor) -> Gpu:
 
 @cache
 def _gpu_at(index: int) -> Gpu:
-    properties = torch.cuda.get_device_properties(index)
+    properties: Any = torch.cuda.get_device_properties(index)
     arch = 10 * properties.major + properties.minor
-    return Gpu(arch, arch == 90, properties.multi_processor_count)
+    return Gpu(
+        arch, arch == 90, properties.multi_processor_count, properties.shared_memory_per_block_optin
+    )
 
 
 def _compile(
@@ -132,6 +137,7 @@ def compile_only(arch: int, compile: bool = True) -> Iterator[dict[Hashable, int
     Gives each variant's bytes of shared memory, or 0 without `compile`.
     """
     shared_bytes: dict[Hashable, int] = {}
+    gpu = Gpu(arch, arch == 90, 1, SHARED_MEMORY_LIMIT[arch])
 
     def record(*args: Any, **options: Any) -> Callable[..., None]:
         if args not in shared_bytes:
@@ -143,7 +149,7 @@ def compile_only(arch: int, compile: bool = True) -> Iterator[dict[Hashable, int
         return lambda *tensors: None
 
     with (
-        mock.patch.dict(globals(), build=record, gpu_of=lambda x: Gpu(arch, arch == 90, 1)),
+        mock.patch.dict(globals(), build=record, gpu_of=lambda x: gpu),
         mock.patch.dict("os.environ", TILELANG_DISABLE_CACHE="1"),  # a cached kernel has no module
     ):
         yield shared_bytes

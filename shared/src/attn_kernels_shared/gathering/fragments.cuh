@@ -92,12 +92,13 @@ __device__ __forceinline__ int scatter_row(int target) {
   return threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 8 * 2 + target / 2 * 8 + target % 2;
 }
 
-// Add a [64, COLUMNS] accumulator into the rows of `destination` that `targets` names (-1 for none).
+// Add a [64, COLUMNS] accumulator into the rows of `destination` that `targets` names (-1 for none),
+// or store it there.
 //
 // L2 adds fastest when eight neighbouring lanes cover one 128-byte line. To get there with one
 // trade, each run of 16 channels lands shuffled: channel 8j + 2c + e goes to place 4c + 2j + e.
-template <int COLUMNS, int STRIDE>
-__device__ __forceinline__ void scatter(float *destination, const float *values,
+template <int COLUMNS, int STRIDE, bool ADD, typename Value>
+__device__ __forceinline__ void scatter(Value *destination, const float *values,
                                         const int *targets) {
   destination += threadIdx.x % 8 * 4;
 #pragma unroll
@@ -113,11 +114,23 @@ __device__ __forceinline__ void scatter(float *destination, const float *values,
       }
     }
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      asm volatile("{ .reg .pred valid; setp.ge.s32 valid, %5, 0;"
-                   "@valid red.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(
-                       destination + static_cast<long long>(targets[i]) * STRIDE + 32 * line),
-                   "f"(x[i][0]), "f"(x[i][1]), "f"(x[i][2]), "f"(x[i][3]), "r"(targets[i]));
+    for (int i = 0; i < 4; ++i) {
+      Value *place = destination + static_cast<long long>(targets[i]) * STRIDE + 32 * line;
+      if constexpr (ADD) {
+        asm volatile("{ .reg .pred valid; setp.ge.s32 valid, %5, 0;"
+                     "@valid red.global.add.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(place),
+                     "f"(x[i][0]), "f"(x[i][1]), "f"(x[i][2]), "f"(x[i][3]), "r"(targets[i]));
+      } else if constexpr (std::is_same_v<Value, float>) {
+        asm volatile("{ .reg .pred valid; setp.ge.s32 valid, %5, 0;"
+                     "@valid st.global.v4.f32 [%0], {%1, %2, %3, %4}; }" ::"l"(place),
+                     "f"(x[i][0]), "f"(x[i][1]), "f"(x[i][2]), "f"(x[i][3]), "r"(targets[i]));
+      } else {
+        asm volatile("{ .reg .pred valid; setp.ge.s32 valid, %3, 0;"
+                     "@valid st.global.v2.b32 [%0], {%1, %2}; }" ::"l"(place),
+                     "r"(pack<Value>(x[i][0], x[i][1])), "r"(pack<Value>(x[i][2], x[i][3])),
+                     "r"(targets[i]));
+      }
+    }
   }
 }
 

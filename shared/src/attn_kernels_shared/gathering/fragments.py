@@ -46,9 +46,12 @@ def scatter_row(target: Expr) -> Expr:
     return T.call_pure_extern("int32", "fragments::scatter_row", target)
 
 
-def scatter(grad_kv: Buffer, channel: Expr, values: Buffer, targets: Buffer) -> Expr:
-    """Add a `[64 slots, channels]` accumulator into `grad_kv`, its channels shuffled."""
-    name, corner = f"fragments::scatter<{values.shape[1]}, {grad_kv.shape[1]}>", grad_kv[0, channel]
+def scatter(
+    grad_kv: Buffer, channel: Expr, values: Buffer, targets: Buffer, add: bool = True
+) -> Expr:
+    """Add a `[64 slots, channels]` accumulator into `grad_kv` or store it, shuffled."""
+    name = f"fragments::scatter<{values.shape[1]}, {grad_kv.shape[1]}, {int(add)}>"
+    corner = grad_kv[0, channel]
     return T.call_extern("void", name, T.access_ptr(corner, "rw"), values.data, targets.data)
 
 

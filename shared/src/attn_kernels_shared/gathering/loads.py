@@ -63,10 +63,6 @@ class Signature:
         return T.Tensor((self.tokens, self.heads), "float32")
 
     @property
-    def grad_kv(self) -> Any:
-        return T.Tensor((self.keys, self._dim), "float32")
-
-    @property
     def clock(self) -> Any:
         return T.Tensor((T.dynamic("clocks"),), "int32")
 

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .card import check_card
+
 PLAIN_TENSORS = Tensor, torch.nn.Parameter  # the types that intercept no operator
 
 
@@ -33,7 +35,10 @@ def runs_triton(x: Tensor) -> bool:
 
 def running_on(x: Tensor) -> AbstractContextManager[Any]:
     """The setting for an operator's body: x's GPU is the current one, or CPU autocast is off."""
-    return torch.cuda.device(x.get_device()) if x.is_cuda else torch.autocast("cpu", enabled=False)
+    if not x.is_cuda:
+        return torch.autocast("cpu", enabled=False)
+    check_card(x.get_device())
+    return torch.cuda.device(x.get_device())
 
 
 def namespace_of(module: str) -> str:

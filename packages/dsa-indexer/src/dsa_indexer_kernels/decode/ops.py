@@ -16,7 +16,6 @@ def _check_cache(cache: Tensor, x: Tensor, name: str, scale_fmt: str | None) -> 
     checks.check_cache(cache, x, name)
     inputs.check_scale_fmt(scale_fmt)
     if cache.dtype == torch.uint8:
-        inputs.check_fp8("a uint8 cache", cache)
         width = rotated_size(x.shape[-1]) + SCALE_BYTES
         checks.check_shape("a uint8 cache", cache, "pages page_size D+4", **{"D+4": width})
     else:

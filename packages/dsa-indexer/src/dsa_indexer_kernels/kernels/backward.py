@@ -15,7 +15,6 @@ import tilelang.language as T
 import torch
 from torch import Tensor
 
-from .._shared.checks import alert_not_deterministic
 from .._shared.gathering import compiling as tools
 from .._shared.gathering import fragments, sweep
 from .._shared.gathering.compiling import dtype_name, packed, rows_packed
@@ -36,12 +35,15 @@ from .._shared.gathering.loads import (
     swizzle,
 )
 from .._shared.gathering.plan import make_plan
+from .._shared.gathering.shares import add_in_order, share_dtype
+from .._shared.runtime.sizes import ceil_div
 from . import config, dense
 
 _RESIDENT = 3  # programs on one of Hopper's multiprocessors
 
 
-def backward_kernel(dtype: str, dim: int, heads: int, wgmma: bool) -> Any:
+def backward_kernel(dtype: str, dim: int, heads: int, wgmma: bool, shares: str | None) -> Any:
+    """Given the dtype of `shares`, it stores those in the place of adding to grad_k."""
     sig = Signature(dtype, dim, dim)
     channels, by_row = padded(dim), T.GemmWarpPolicy.FullRow
     batch = heads // 4 if wgmma else 1  # batched reductions do not compile for sm_100
@@ -57,7 +59,7 @@ def backward_kernel(dtype: str, dim: int, heads: int, wgmma: bool) -> Any:
         row_factor: T.Tensor((sig.tokens,), "float32"),
         grad_q: sig.q,
         grad_weights: sig.per_head,
-        grad_k: T.Tensor((sig.keys, channels), "float32"),
+        grad_k: T.Tensor((T.dynamic("grad_rows"), channels), shares or "float32"),
         clock: sig.clock,
         wave: T.int32,
         scale: T.float32,
@@ -112,9 +114,14 @@ def backward_kernel(dtype: str, dim: int, heads: int, wgmma: bool) -> Any:
                     T.fence_proxy_async()
                 T.gemm(keys[0, :, :], active, total, True, True, by_row)
 
+                own = (items - 1 - program) * sig.topk + tile * TILE  # its first row of shares
                 if wgmma:
                     for i in T.unroll(4):
                         targets[i] = tile_rows[0, fragments.scatter_row(i)]
+                        if shares:
+                            targets[i] = T.Select(
+                                targets[i] < 0, -1, own + fragments.scatter_row(i)
+                            )
                 for chunk in T.serial(channels // CHUNK):
                     first = chunk * CHUNK
                     T.gemm(
@@ -129,7 +136,11 @@ def backward_kernel(dtype: str, dim: int, heads: int, wgmma: bool) -> Any:
                     for s, c in T.Parallel(TILE, CHUNK):
                         piece[s, c] *= factor
                     if wgmma:
-                        fragments.scatter(grad_k, first, piece, targets)
+                        fragments.scatter(grad_k, first, piece, targets, not shares)
+                    elif shares:
+                        for s, c in T.Parallel(TILE, CHUNK):
+                            if tile_rows[0, s] >= 0:
+                                grad_k[T.int64(own + s), first + c] = piece[s, c]
                     else:
                         for s, c in T.Parallel(TILE, CHUNK):
                             if tile_rows[0, s] >= 0:
@@ -167,13 +178,14 @@ def backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Launch the backward. See `reference.backward`."""
-    alert_not_deterministic("the indexer's backward on CUDA")
+    ordered = torch.are_deterministic_algorithms_enabled()
     (_, heads, dim), gpu, indices = q.shape, tools.gpu_of(q), rows_packed(indices)
     if config.is_short(q, len(k), indices.shape[1], gpu.wgmma):
         return dense.backward_of_slots(
             grad_scores, row_factor, q, weights, k, indices, key_ranges, scale
         )
-    if in_step := sweep.sweeps(k, indices, margin=2):  # on less, the sort costs more than it saves
+    # On less than twice L2, the sort costs more than it saves.
+    if in_step := not ordered and sweep.sweeps(k, indices, margin=2):
         indices, slots = sweep.sort_rows(indices, key_ranges, True)
         grad_scores = grad_scores.gather(1, slots)
     if q.dtype == torch.float16:  # a row's gradients are often too small for it, so scale them up
@@ -181,21 +193,22 @@ def backward(
         grad_scores, row_factor = grad_scores / peak[:, None], row_factor * peak
     grad_q, grad_weights = q.new_empty(q.shape), grad_scores.new_empty(weights.shape)
     sums = grad_scores.new_zeros(len(k), padded(dim))
-    block = config.backward_heads(heads, dim, gpu.wgmma)
-    tools.build(backward_kernel, gpu, dtype_name(q), dim, block, gpu.wgmma)(
-        *map(packed, (q, weights.float(), k)),
-        indices,
-        make_plan(indices, key_ranges, len(k), gpu),
-        *map(packed, (grad_scores, row_factor)),
-        *(
-            grad_q,
-            grad_weights,
-            sums,
-            sweep.new_clock(q, in_step),
-            _RESIDENT * gpu.multiprocessors,
-            scale,
-        ),
-    )
+    block, wave = config.backward_heads(heads, dim, gpu.wgmma), _RESIDENT * gpu.multiprocessors
+    plan, clock = make_plan(indices, key_ranges, len(k), gpu), sweep.new_clock(q, in_step)
+    q, weights, k = map(packed, (q, weights.float(), k))
+    by_query = indices, plan, packed(grad_scores), packed(row_factor), grad_q, grad_weights
+
+    def launch(part: slice, grad_k: Tensor) -> None:
+        options = dtype_name(q), dim, block, gpu.wgmma, dtype_name(grad_k) if ordered else None
+        own = q[part], weights[part], k, *(x[part] for x in by_query)
+        tools.build(backward_kernel, gpu, *options)(*own, grad_k, clock, wave, scale)
+
+    if ordered:
+        add_in_order(
+            launch, sums, indices, key_ranges, ceil_div(heads, block), share_dtype(q), wave
+        )
+    else:
+        launch(slice(None), sums)
     if gpu.wgmma:
         sums = fragments.unshuffle(sums).reshape(sums.shape)
     return grad_q, grad_weights, sums[:, :dim].contiguous()

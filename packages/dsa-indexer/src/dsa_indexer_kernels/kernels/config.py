@@ -9,6 +9,7 @@ from .._shared.runtime.card import architecture
 from .._shared.runtime.sizes import padded_dim, power_of_two
 
 SCRATCH_BYTES = 896 * 2**20  # for one slab of scores
+ORDERED_PROGRAMS = 1024  # of `dense_keys`: enough for uneven ones to even out
 
 
 class ScoreConfig(NamedTuple):
@@ -26,6 +27,8 @@ def tile_channels(dim: int, element_size: int) -> int:
 
 def score_config(row_bytes: int) -> ScoreConfig:
     """q and three key tiles fill half of Hopper's shared memory, so two programs take turns."""
+    if architecture() != 90:  # these fit 99 KiB
+        return ScoreConfig(128, 64 if row_bytes <= 256 else 16, 4096, 4, 2)
     return (
         ScoreConfig(256, 64, 4096, 4, 3) if row_bytes <= 256 else ScoreConfig(128, 64, 4096, 4, 2)
     )
@@ -49,6 +52,11 @@ def dense_tiling(dim: int) -> Tiling:
     if architecture() == 90 and width <= 128:
         return Tiling(128, 64, 8, 3, None, True, dim, width)
     return Tiling(16, 32, 4, 2, None, False, dim, width)
+
+
+def ordered_keys(dim: int) -> int:
+    """The keys that a program of `dense_keys` owns."""
+    return 128 if architecture() == 90 and dim <= 128 else 64 if dim <= 128 else 32
 
 
 def is_short(q: Tensor, keys: int, topk: int, wgmma: bool) -> bool:

@@ -10,11 +10,11 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shared import flash
-from .._shared.checks import alert_not_deterministic
 from .._shared.gathering.compiling import packed
 from .._shared.runtime.sizes import ceil_div, power_of_two
 from . import config
 from .dense_backward import dense_backward_kernel
+from .dense_keys import grad_k_in_order
 from .score import score
 
 _RANGE = tl.constexpr(2.0**12)  # what the bound on a row's gradients is scaled to
@@ -138,7 +138,7 @@ def _backward(
     key_ranges: Tensor,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    (tokens, heads, dim), tiling = q.shape, config.dense_tiling(q.shape[2])
+    (tokens, heads, dim), tiling = q.shape, config.dense_tiling(q.shape[2]).for_this_mode()
     grad_q, grad_weights = q.new_empty(q.shape), factor.new_empty(tokens, heads)
     sums, padded_heads = factor.new_zeros(_width(k), tiling.width), power_of_two(heads, 16)
     finite_k = k.nan_to_num(0, 0, 0)  # a pair that does not count multiplies its key by zero
@@ -160,6 +160,9 @@ def _backward(
         scale=scale,
         HEADS=padded_heads,
     )
+    if tiling.ordered:
+        inputs = pairs, factor, q, weights, finite_k, key_ranges
+        return grad_q, grad_weights, grad_k_in_order(*inputs, scale)
     return grad_q, grad_weights, flash.in_order(sums)[: len(k), :dim].contiguous()
 
 
@@ -177,7 +180,6 @@ def dense_kl_loss(
     loss, pairs, factor = _loss(q, weights, k, key_ranges, target, scale)
     if not with_gradients:
         return loss, q.new_empty(0), loss.new_empty(0), loss.new_empty(0)
-    alert_not_deterministic("the indexer's backward on CUDA")
     return loss, *_backward(pairs, factor, q, weights, k, key_ranges, scale)
 
 

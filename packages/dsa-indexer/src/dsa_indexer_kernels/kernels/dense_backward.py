@@ -2,7 +2,8 @@
 
 The maths is that of `backward`. A row here is one head of one query. One program owns two blocks of
 rows, streams the keys that their queries see, and adds to grad_k's sums once for each tile. On
-Hopper, one block's elementwise work runs under the other's products.
+Hopper, one block's elementwise work runs under the other's products. An ordered tiling leaves
+grad_k to `dense_keys`.
 """
 
 from typing import NamedTuple
@@ -69,8 +70,9 @@ def _in_triton(
         k = load_tile(keys.desc, 0, 0, first, 0)  # [keys, width]
         active = tl.where(tl.dot(queries, k.T) > 0, tl.load(pair_ptrs + first), 0.0).to(k.dtype)
         total = tl.dot(active, k, total)  # [rows, width]
-        grad_k = tl.dot(active.T, gains) * keys.peak
-        flash.add_to_sums(keys.sums_ptr + first.to(tl.int64) * TILING.width, grad_k, TILING)
+        if not TILING.ordered:
+            grad_k = tl.dot(active.T, gains) * keys.peak
+            flash.add_to_sums(keys.sums_ptr + first.to(tl.int64) * TILING.width, grad_k, TILING)
     return total.reshape(2, TILING.rows, TILING.width).permute(1, 2, 0).split()
 
 
@@ -148,7 +150,7 @@ def _in_gluon(
     upper, lower = flash.zeros(TILING), flash.zeros(TILING)  # the blocks' totals, [rows, width]
     for step in range(keys.steps):
         first, stage = keys.first + step * TILING.step, step % TILING.stages
-        zero = first >> 31  # as in `flash.differentiate`
+        zero = ring.hidden_zero(first)
         mbarrier.wait(filled.index(stage), step // TILING.stages & 1)
         k = ring.tile_in(tiles, stage)  # [keys, width]
         upper_products = ring.start_product((all_q[0].index(zero),), (k,), pairs)  # [rows, keys]
@@ -158,21 +160,25 @@ def _in_gluon(
         exchanged = [room.index(zero) for room in exchanges]
         ring.barrier()  # the last step is over in both warp groups
         _fill(tiles, filled, keys, step + TILING.stages - 1, TILING)
-        exchanged[0].store(upper_active)
+        if not TILING.ordered:
+            exchanged[0].store(upper_active)
         lower_active = _where_positive(warpgroup_mma_wait(1, [lower_products]), lower_pairs, lower)
-        exchanged[1].store(lower_active)
-        ring.publish()
-
-        grad_k = gl.full([TILING.step, TILING.width], 0, tl.float32, by_key)
-        for i in gl.static_range(2):
-            by_row, gains = exchanged[i].permute([1, 0]), all_weighted[i].index(zero)
-            grad_k = warpgroup_mma(by_row, gains, grad_k, use_acc=i > 0, is_async=True)
+        if not TILING.ordered:
+            exchanged[1].store(lower_active)
+            ring.publish()
+            grad_k = gl.full([TILING.step, TILING.width], 0, tl.float32, by_key)
+            for i in gl.static_range(2):
+                by_row, gains = exchanged[i].permute([1, 0]), all_weighted[i].index(zero)
+                grad_k = warpgroup_mma(by_row, gains, grad_k, use_acc=i > 0, is_async=True)
         lower = warpgroup_mma(lower_active, k, lower, is_async=True)
         upper_pairs = _load_pairs(keys, block, first + TILING.step, HEADS, TILING)
         lower_pairs = _load_pairs(keys, block + 1, first + TILING.step, HEADS, TILING)
-        grad_k, upper, upper_active = warpgroup_mma_wait(1, [grad_k, upper, upper_active])
-        sums_ptr = keys.sums_ptr + first.to(tl.int64) * TILING.width
-        flash.add_to_sums(sums_ptr, grad_k * keys.peak, TILING)
+        if TILING.ordered:
+            upper, upper_active = warpgroup_mma_wait(1, [upper, upper_active])
+        else:
+            grad_k, upper, upper_active = warpgroup_mma_wait(1, [grad_k, upper, upper_active])
+            sums_ptr = keys.sums_ptr + first.to(tl.int64) * TILING.width
+            flash.add_to_sums(sums_ptr, grad_k * keys.peak, TILING)
         lower, lower_active = warpgroup_mma_wait(0, [lower, lower_active])
     ring.close_barriers(filled, TILING)
     return upper, lower

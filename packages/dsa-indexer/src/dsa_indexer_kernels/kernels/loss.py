@@ -73,13 +73,13 @@ def loss_kernel(
         tl.debug_barrier()
         head, channels = tl.arange(0, HEADS), tl.arange(0, BLOCK_D)[None, :]
         q_ptrs = q_ptr + token * heads * DIM + (head[:, None] * DIM + channels)
-        q = tl.load(q_ptrs, (head[:, None] < heads) & (channels < DIM), 0.0)  # [HEADS, D]
+        q = tl.load(q_ptrs, (head[:, None] < heads) & (channels < DIM), 0.0).T  # [D, HEADS]
         weights = tl.load(weights_ptr + token * heads + head, head < heads, 0.0).to(tl.float32)
         for first in range(0, end, KEYS):
             tile, index, chosen = _slots(indices_ptr, first, topk, visible, KEYS)
             k_ptrs = k_ptr + (start.to(tl.int64) + index)[:, None] * DIM + channels
             k = tl.load(k_ptrs, chosen[:, None] & (channels < DIM), 0.0)  # [KEYS, D]
-            products = tl.maximum(tl.dot(k, q.T), 0.0, propagate_nan=tl.PropagateNan.ALL)
+            products = tl.maximum(tl.dot(k, q), 0.0, propagate_nan=tl.PropagateNan.ALL)
             tl.store(row_ptr + tile, tl.sum(products * weights[None, :], 1) * scale, tile < topk)
     tl.debug_barrier()
 

@@ -11,21 +11,28 @@ from torch import Tensor
 
 from .._shared.gathering.compiling import packed
 from .._shared.runtime.sizes import ceil_div
+from .._shared.triton_tools.fp8 import as_supported, rounded_for
 from .config import power_of_two, tile_channels
 
 _ROWS = 64
 
 
 @triton.jit
-def rotate_and_round(
+def rotate_and_scale(
     x: tl.tensor, ROTATED: tl.constexpr, UE8M0: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Give a zero-padded tile's rows in e4m3, and their scales. Only `ROTATED` channels count."""
-    channels = tl.arange(0, x.shape[1])
+    """Give a tile's rows within e4m3's range, and their scales. Only `ROTATED` channels count."""
+    ROWS: tl.constexpr = x.shape[0]
+    SIDE: tl.constexpr = min(x.shape[1], 128)  # a larger matrix would not fit 99 KiB
+    channels = tl.arange(0, SIDE)
     parity = channels[:, None] & channels[None, :]
     for level in tl.static_range(3):
         parity ^= parity >> (4 >> level)
-    rotated = tl.dot(x, (1.0 - 2.0 * (parity & 1)).to(x.dtype)) * (ROTATED**-0.5)  # [rows, ROTATED]
+    rotated = tl.dot(x.reshape(x.numel // SIDE, SIDE), (1.0 - 2.0 * (parity & 1)).to(x.dtype))
+    if x.shape[1] > SIDE:  # the rotation's last step joins a row's halves
+        left, right = rotated.reshape(ROWS, 2, SIDE).permute(0, 2, 1).split()
+        rotated = tl.join(left + right, left - right).permute(0, 2, 1).reshape(x.shape)
+    rotated *= ROTATED**-0.5  # [rows, ROTATED]
     if UE8M0:
         rotated = rotated.to(tl.bfloat16).to(tl.float32)
         scale = tl.div_rn(tl.maximum(tl.max(tl.abs(rotated), 1), 1e-4), 448.0)
@@ -34,7 +41,7 @@ def rotate_and_round(
         scale = bits.to(tl.float32, bitcast=True)
     else:
         scale = tl.maximum(tl.max(tl.abs(rotated), 1), 1e-30) / 448.0
-    return (rotated / scale[:, None]).to(tl.float8e4nv), scale
+    return rotated / scale[:, None], scale
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -52,7 +59,8 @@ def quantize_kernel(
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     channels, real = tl.arange(0, BLOCK_D), rows[:, None] < count
     x = tl.load(x_ptr + rows[:, None] * DIM + channels, real & (channels < DIM), 0.0)
-    rounded, scale = rotate_and_round(x, ROTATED, UE8M0)
+    scaled, scale = rotate_and_scale(x, ROTATED, UE8M0)
+    rounded = rounded_for(scaled, rounded_ptr)
     tl.store(rounded_ptr + rows[:, None] * ROTATED + channels, rounded, real & (channels < ROTATED))
     tl.store(scale_ptr + rows, scale, rows < count)
 
@@ -64,7 +72,7 @@ def quantize(x: Tensor, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
     scale = x.new_empty(x.shape[:-1], dtype=torch.float32)
     quantize_kernel[(ceil_div(scale.numel(), _ROWS),)](
         x_ptr=packed(x),
-        rounded_ptr=rounded,
+        rounded_ptr=as_supported(rounded),
         scale_ptr=scale,
         count=scale.numel(),
         DIM=dim,

@@ -7,12 +7,14 @@ and their sum is a chain of multiply-adds with no exchange. Two programs share a
 and one's sum overlaps the other's product.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .._shared.runtime.sizes import ceil_div
+from .._shared.triton_tools.fp8 import as_supported, for_product
 from .config import power_of_two, score_config, tile_channels
 
 
@@ -68,12 +70,13 @@ def score_kernel(
     base, rows = group.to(tl.int64) * heads, token * heads + head
     channels = tl.arange(0, k_desc.block_shape[1])[None, :]
     q_ptrs = q_ptr + base * DIM + (rows[:, None] * DIM + channels)
-    q = tl.load(q_ptrs, real[:, None] & (channels < DIM), 0.0)  # [columns, D]
+    # Transposed within the loop, Triton 3.9 would store it to shared memory in every step.
+    q = for_product(tl.load(q_ptrs, real[:, None] & (channels < DIM), 0.0)).T  # [D, columns]
     weights = tl.load(weights_ptr + base + rows, real, 0.0).to(tl.float32) * scale
     row_ptrs = scores_ptr + (tokens - first_token).to(tl.int64) * width - start
 
     for key in range(first_key, tl.minimum(first_key + RUN, last_key), KEYS):
-        products = tl.dot(k_desc.load([key, 0]), q.T)  # [KEYS, columns]
+        products = tl.dot(for_product(k_desc.load([key, 0])), q)  # [KEYS, columns]
         terms = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * weights[None, :]
         scores = tl.sum(tl.sum(terms.reshape(KEYS, HEADS // 2, QUERIES, 2), 1), 2)
         keys = key + tl.arange(0, KEYS)[:, None]
@@ -98,9 +101,9 @@ def score(
 
     All tensors are contiguous. What lies past a range's end is left as it was.
     """
-    _, heads, dim = q.shape
+    (_, heads, dim), q, k = q.shape, as_supported(q), as_supported(k)
     channels = tile_channels(dim, q.element_size())
-    config = score_config(channels * q.element_size())
+    config = score_config(channels * (1 if q.dtype == torch.float8_e4m3fn else 2))
     padded_heads = power_of_two(heads, 16)
     queries = config.columns // padded_heads
     runs = ceil_div(k.shape[0], config.keys_per_program)

@@ -65,6 +65,7 @@ def _scatter_tile(
     p: Buffer,
     upstream: Buffer,
     pieces: tuple[Buffer, Buffer],
+    add: bool,
 ) -> None:
     """Emit the scatter of one tile. One piece's products run while the one before is sent."""
 
@@ -78,7 +79,7 @@ def _scatter_tile(
     def send(piece: Buffer, channel: int, still_running: int) -> None:
         T.wait_wgmma(still_running)
         T.warpgroup_fence_operand(piece, num_regs=_PIECE // 2)
-        fragments.scatter(grad_kv, channel, piece, targets)
+        fragments.scatter(grad_kv, channel, piece, targets, add)
 
     channels = range(0, queries.shape[1].value, _PIECE)
     for step, channel in enumerate(channels):
@@ -88,7 +89,8 @@ def _scatter_tile(
     send(pieces[1], channels[-1], 0)
 
 
-def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool) -> Any:
+def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool, shares: str | None) -> Any:
+    """Given the dtype of `shares`, it stores those in the place of adding to grad_kv."""
     sig = Signature(dtype, dim, _VALUES)
 
     @T.prim_func
@@ -102,7 +104,7 @@ def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool) -> Any:
         grad_out: sig.out,
         grad_lse: sig.per_head,
         grad_q: sig.q,
-        grad_kv: sig.grad_kv,
+        grad_kv: T.Tensor((T.dynamic("grad_rows"), dim), shares or "float32"),
         delta: sig.per_head,
         mass: T.Tensor((T.dynamic("mass_rows"), sig.topk), "float32"),
         clock: sig.clock,
@@ -229,7 +231,13 @@ def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool) -> Any:
                     T.copy(grad_shared, grad_scores)
                     for i in T.unroll(4):
                         targets[i] = tile_rows[tile & 1, fragments.scatter_row(i)]
+                        if shares:
+                            slot = (first_tile + tile) * TILE + fragments.scatter_row(i)
+                            own = (items - 1 - program) * sig.topk + slot
+                            targets[i] = T.Select(targets[i] < 0, -1, own)
                     T.barrier_arrive(grad_free)
-                    _scatter_tile(grad_kv, targets, grad_scores, queries, p, upstream, (even, odd))
+                    _scatter_tile(
+                        grad_kv, targets, grad_scores, queries, p, upstream, (even, odd), not shares
+                    )
 
     return mla_backward_hopper

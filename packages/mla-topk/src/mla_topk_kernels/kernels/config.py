@@ -30,9 +30,19 @@ def fits_hopper_target(gpu: Gpu, heads: int, topk: int, dim: int) -> bool:
     return gpu.wgmma and heads <= 128 and topk <= MOST_LINED_UP and dim in (512, 576)
 
 
-def narrow_heads(heads: int) -> int:
-    """The heads that a program of `forward` or `backward` owns."""
-    return 16 if heads <= 16 else 32
+def _is_small(gpu: Gpu) -> bool:
+    """Whether the card has less shared memory than a tile of keys and 32 heads take."""
+    return gpu.shared_bytes < 120 * 1024
+
+
+def narrow_heads(gpu: Gpu, heads: int) -> int:
+    """The heads that a program of `forward` or `backward_portable` owns."""
+    return 16 if heads <= 16 or _is_small(gpu) else 32
+
+
+def portable_keys(dim_v: int) -> int:
+    """The keys in a step of `backward_portable`, so that it fits 99 KiB."""
+    return 32 if dim_v <= 512 else 16
 
 
 def hopper_target_config(heads: int) -> HopperTargetConfig:
@@ -47,4 +57,5 @@ def target_config(gpu: Gpu, heads: int, dim: int) -> TargetConfig:
     if heads > 64 and gpu.wgmma and chunks >= 8:
         # q leaves no room for a second program, so steps are long, to spread each barrier's cost.
         return TargetConfig(128, 3, 3) if chunks == 9 else TargetConfig(128, 2, 4)
-    return TargetConfig(64 if heads > 32 else narrow_heads(heads), 1, min(5, chunks + 1))
+    at_once = 16 if heads <= 16 else 32 if heads <= 32 or _is_small(gpu) else 64
+    return TargetConfig(at_once, 1, min(5, chunks + 1))

@@ -144,7 +144,7 @@ def forward(
         kernel = tools.build(forward_hopper_kernel, gpu, dtype_name(q), dim, own_barriers=True)
         kernel(*args, gpu.multiprocessors)
     else:
-        narrow = config.narrow_heads(heads)
+        narrow = config.narrow_heads(gpu, heads)
         tools.build(
             forward_kernel, gpu, dtype_name(q), dim, dim_v, narrow, gpu.wgmma, overlay=True
         )(*args)

@@ -51,7 +51,6 @@ def topk_attn(
     Raises:
         TypeError, ValueError: As `sparse_mla` does. An index that is repeated raises on the CPU,
             and counts once or twice on CUDA.
-        RuntimeError: From the backward on CUDA, if deterministic algorithms are required.
     """
     _check_heads(q, k)
     checks.check_shape("v", v, "S Hkv Dv", S=k.shape[0], Hkv=k.shape[1])

@@ -3,18 +3,21 @@
 One program owns a tile of keys, one query head, and one part of the list of those who chose the
 tile. A whole head is finished before the next starts, so that its queries and their fp32 sums stay
 in L2; with a group's heads together they would not. All three gradients go to one tensor of sums.
+
+In an ordered backward a program has the whole list and all the group's heads, so no other adds to
+its rows. `attention_queries` then has grad_q.
 """
 
 import triton.language as tl
 from torch import Tensor
 
 from .._shared import flash
-from .._shared.checks import alert_not_deterministic
 from .._shared.runtime.sizes import ceil_div
 from .._shared.triton_tools.addressing import View, view
 from .._shared.triton_tools.softmax import LOG2_E
+from .attention_queries import add_grad_q
 from .prepare import Softmax, prepare
-from .tiles import fetch_tile, window_walk
+from .tiles import fetch_tile, window_walk, without_rows
 
 
 @flash.Kernel
@@ -25,6 +28,7 @@ def backward_kernel(
     grad_out_desc: tl.tensor_descriptor,
     statistics_desc: tl.tensor_descriptor,
     inverse_ptr: tl.tensor,
+    holes_ptr: tl.tensor,
     sums_ptr: tl.tensor,
     batches: tl.int32,
     tokens: tl.int32,
@@ -41,8 +45,9 @@ def backward_kernel(
 ) -> None:
     tiles: tl.constexpr = TILING.block_size // TILING.rows  # in a block
     program = tl.program_id(0)
-    part, head = program // tiles % parts, program // tiles // parts % heads
-    batch, kv_head = program // tiles // parts // heads, head // (heads // kv_heads)
+    members = heads // kv_heads if TILING.ordered else 1
+    part, own_head = program // tiles % parts, program // tiles // parts * members
+    batch, kv_head = own_head // heads, own_head % heads // (heads // kv_heads)
     block = part
     if inverse_ptr is not None:
         inverse_ptr += (batch.to(tl.int64) * kv_heads + kv_head) * inverse_length
@@ -58,30 +63,34 @@ def backward_kernel(
     grad_k, grad_v = flash.zeros(TILING), flash.zeros(TILING)  # [keys, width]
 
     # grad_out and the statistics hold the local branch's batch, then the selected one's.
-    if LOCAL:  # noqa: SIM102 (the outer condition is decided when compiling)
-        if part >= parts - tl.cdiv(tokens, TILING.block_size):  # a block's first part
+    for member in range(members):
+        head = own_head % heads + member
+        if LOCAL:  # noqa: SIM102 (the outer condition is decided when compiling)
+            if part >= parts - tl.cdiv(tokens, TILING.block_size):  # a block's first part
+                keys = fetch_tile(k, batch, kv_head, first, tokens, TILING)
+                values = fetch_tile(v, batch, kv_head, first, tokens, TILING)
+                queries = flash.locate_queries(descs, sums_ptr, batch, batch, head, padded, TILING)
+                walk = window_walk(first, window, tokens, TILING)
+                walk = without_rows(walk, holes_ptr, batch, padded, first, TILING)
+                grad_k, grad_v = flash.differentiate(
+                    keys, values, grad_k, grad_v, queries, walk, log2_scale, TILING, softcap
+                )
+        if inverse_ptr is not None:
             keys = fetch_tile(k, batch, kv_head, first, tokens, TILING)
             values = fetch_tile(v, batch, kv_head, first, tokens, TILING)
-            queries = flash.locate_queries(descs, sums_ptr, batch, batch, head, padded, TILING)
-            walk = window_walk(first, window, tokens, TILING)
-            grad_k, grad_v = flash.differentiate(
-                keys, values, grad_k, grad_v, queries, walk, log2_scale, TILING, softcap
+            last = LOCAL * batches + batch
+            queries = flash.locate_queries(descs, sums_ptr, batch, last, head, padded, TILING)
+            choosers = flash.listed(
+                inverse_ptr + start,
+                end - start,
+                tl.where(first + flash.rows(TILING) < tokens, tokens, 0),
+                tl.where(first + TILING.rows <= tokens, tokens, 0),
+                TILING,
             )
-    if inverse_ptr is not None:
-        keys = fetch_tile(k, batch, kv_head, first, tokens, TILING)
-        values = fetch_tile(v, batch, kv_head, first, tokens, TILING)
-        last = LOCAL * batches + batch
-        queries = flash.locate_queries(descs, sums_ptr, batch, last, head, padded, TILING)
-        choosers = flash.listed(
-            inverse_ptr + start,
-            end - start,
-            tl.where(first + flash.rows(TILING) < tokens, tokens, 0),
-            tl.where(first + TILING.rows <= tokens, tokens, 0),
-            TILING,
-        )
-        grad_k, grad_v = flash.differentiate(
-            keys, values, grad_k, grad_v, queries, choosers, log2_scale, TILING, softcap
-        )
+            choosers = without_rows(choosers, holes_ptr, batch, padded, first, TILING)
+            grad_k, grad_v = flash.differentiate(
+                keys, values, grad_k, grad_v, queries, choosers, log2_scale, TILING, softcap
+            )
     sums_ptr += (heads + kv_head) * head_size + first.to(tl.int64) * TILING.width
     flash.add_to_sums(sums_ptr, grad_k, TILING)
     flash.add_to_sums(sums_ptr + kv_heads * head_size, grad_v, TILING)
@@ -99,18 +108,24 @@ def accumulate(
     window: int | None = None,
     block_size: int | None = None,
     lists: Tensor | None = None,
+    keep: Tensor | None = None,
 ) -> Tensor:
     """Return the sums `[B,H+2·Hkv,padded,width]` of q, k and v. All inputs must be addressable.
 
     `source` is what `prepare` makes the statistics from, or the statistics themselves.
     """
-    alert_not_deterministic("the backward of Mosaic's attention")
     (batch, tokens, heads, dim), kv_heads = q.shape, k.shape[2]
-    tiling = flash.backward_tiling(dim, block_size)
-    statistics, sums, inverse, parts = prepare(source, q, k, block_size, lists)
+    tiling = flash.backward_tiling(dim, block_size).for_this_mode()
+    statistics, sums, inverse, parts = prepared = prepare(
+        source, q, k, block_size, lists, tiling.ordered
+    )
+    holes = None if keep is None else flash.holes_of(keep, sums.shape[2])
     parts = parts or ceil_div(tokens, tiling.block_size)
     backward_kernel(
-        batch * heads * parts * (tiling.block_size // tiling.rows),
+        batch
+        * (kv_heads if tiling.ordered else heads)
+        * parts
+        * (tiling.block_size // tiling.rows),
         tiling,
         k=view(k),
         v=view(v),
@@ -118,6 +133,7 @@ def accumulate(
         grad_out_desc=flash.describe(grad_out, tiling),
         statistics_desc=flash.describe_statistics(statistics, tiling),
         inverse_ptr=inverse,
+        holes_ptr=holes,
         sums_ptr=sums,
         batches=batch,
         tokens=tokens,
@@ -131,4 +147,6 @@ def accumulate(
         softcap=softcap,
         LOCAL=int(window is not None),
     )
+    if tiling.ordered:
+        add_grad_q(prepared, grad_out, q, k, v, scale, softcap, window, block_size, lists, holes)
     return sums

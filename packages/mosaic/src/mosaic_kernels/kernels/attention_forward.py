@@ -14,7 +14,7 @@ from .._shared import flash
 from .._shared.runtime.sizes import ceil_div
 from .._shared.triton_tools.addressing import View, view
 from .._shared.triton_tools.softmax import LOG2_E
-from .tiles import fetch_tile, window_walk
+from .tiles import fetch_tile, window_walk, without_keys
 
 
 @triton.jit
@@ -33,6 +33,7 @@ def forward_kernel(
     v_desc: tl.tensor_descriptor,
     lists_ptr: tl.tensor,
     counts_ptr: tl.tensor,
+    holes_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     compressed_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -40,6 +41,7 @@ def forward_kernel(
     lse_ptr: tl.tensor,
     batches: tl.int32,
     tokens: tl.int32,
+    padded: tl.int32,
     heads: tl.int32,
     kv_heads: tl.int32,
     window: tl.int32,
@@ -62,7 +64,7 @@ def forward_kernel(
 
     if LOCAL:
         queries = fetch_tile(q, batch, head, first, tokens, TILING)  # [queries, width]
-        walk = window_walk(first, window, tokens, TILING)
+        walk = without_keys(window_walk(first, window, tokens, TILING), holes_ptr, batch, padded)
         out, lse = flash.attend(
             queries, k_desc, v_desc, batch, kv_head, walk, log2_scale, TILING, softcap, BOTH
         )
@@ -77,6 +79,7 @@ def forward_kernel(
         count = slots if counts_ptr is None else tl.load(counts_ptr + own)
         end = tokens + 0 * flash.rows(TILING)
         chosen = flash.listed(lists_ptr + own * slots, count, end, tokens, TILING)
+        chosen = without_keys(chosen, holes_ptr, batch, padded)
         out, lse = flash.attend(
             queries, k_desc, v_desc, batch, kv_head, chosen, log2_scale, TILING, softcap, BOTH
         )
@@ -118,13 +121,15 @@ def attend(
     weights: Tensor | None = None,
     compressed: Tensor | None = None,
     branches: Tensor | None = None,
+    keep: Tensor | None = None,
 ) -> None:
     """Write `out` from addressable q, k and v. Give a `window`, `lists`, or both with `weights`.
 
     Without `counts` every list is full. `branches` takes the unweighted outputs, for a backward.
     """
     batch, tokens, heads, dim = q.shape
-    tiling = flash.forward_tiling(dim, block_size)
+    tiling = flash.forward_tiling(dim, block_size).with_holes(keep is not None)
+    padded = flash.padded_tokens(tokens, block_size)
     forward_kernel(
         batch * heads * ceil_div(tokens, tiling.rows),
         tiling,
@@ -133,6 +138,7 @@ def attend(
         v_desc=flash.describe(v, tiling),
         lists_ptr=lists,
         counts_ptr=counts,
+        holes_ptr=None if keep is None else flash.holes_of(keep, padded),
         weights_ptr=weights,
         compressed_ptr=compressed,
         out_ptr=out,
@@ -140,6 +146,7 @@ def attend(
         lse_ptr=lse,
         batches=batch,
         tokens=tokens,
+        padded=padded,
         heads=heads,
         kv_heads=k.shape[2],
         window=min(window or tokens, tokens),

@@ -28,12 +28,19 @@ class Sizes(NamedTuple):
     length: Any = 0  # of one KV head's inverse
 
 
-def sizes_of(lists: Tensor) -> Sizes:
-    """The sizes for lists `[B,N,Hkv,n]`."""
+def sizes_of(lists: Tensor, whole: bool) -> Sizes:
+    """The sizes for lists `[B,N,Hkv,n]`, whose inverses may be kept `whole`."""
     _, blocks, _, slots = lists.shape
-    longest = config.longest_list(slots)
+    longest = blocks if whole else config.longest_list(slots)
     parts = blocks + blocks * slots // longest
     return Sizes(blocks, slots, longest, parts, 3 * parts + blocks * slots + blocks)
+
+
+def put_in_order(inverse: Tensor, lists: Tensor, sizes: Sizes) -> None:
+    """Sort each block's choosers, which `invert` files as they happen to come."""
+    chosen = lists.where(lists >= 0, sizes.blocks).transpose(1, 2).reshape(len(inverse), -1)
+    filed = inverse[:, 3 * sizes.parts :][:, : chosen.shape[1]]
+    filed.copy_(chosen.argsort(stable=True) // max(sizes.slots, 1))
 
 
 @triton.jit

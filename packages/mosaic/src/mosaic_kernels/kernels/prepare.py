@@ -16,7 +16,7 @@ from .._shared import flash
 from .._shared.runtime.sizes import ceil_div, padded_dim
 from .._shared.triton_tools.addressing import View, load_rows, row_pointers, tile_width, view
 from . import config
-from .invert import Sizes, invert, sizes_of
+from .invert import Sizes, invert, put_in_order, sizes_of
 
 
 class Softmax(NamedTuple):
@@ -86,7 +86,12 @@ def prepare_kernel(
 
 
 def prepare(
-    source: Softmax | Tensor, q: Tensor, k: Tensor, block_size: int | None, lists: Tensor | None
+    source: Softmax | Tensor,
+    q: Tensor,
+    k: Tensor,
+    block_size: int | None,
+    lists: Tensor | None,
+    ordered: bool,
 ) -> Prepared:
     """Launch it. `source` may be the finished statistics. Windows alone have no `block_size`."""
     (batch, tokens, heads, dim), kv_heads = q.shape, k.shape[2]
@@ -100,7 +105,7 @@ def prepare(
         statistics, grad_out, grad_lse, out, lse = source, None, None, None, None
     groups, sizes, inverse = 0, Sizes(), None
     if lists is not None:
-        groups, sizes = batch * kv_heads, sizes_of(lists)
+        groups, sizes = batch * kv_heads, sizes_of(lists, ordered)
         inverse = lists.new_empty(groups, sizes.length)
     prepare_kernel[(groups + batch * (heads + 2 * kv_heads) * ceil_div(tokens, rows),)](
         grad_out=grad_out,
@@ -120,4 +125,6 @@ def prepare(
         ROWS=rows,
         DIM=dim,
     )
+    if ordered and lists is not None and inverse is not None:
+        put_in_order(inverse, lists, sizes)
     return Prepared(statistics, sums, inverse, sizes.parts)

@@ -30,6 +30,7 @@ def _sortable(scores: tl.tensor) -> tl.tensor:
 def score_kernel(
     q: View,
     k: View,
+    keep_ptr: tl.tensor,
     scores_ptr: tl.tensor,
     blocks: tl.tensor,
     kv_heads: tl.tensor,
@@ -53,7 +54,11 @@ def score_kernel(
         scores += tl.dot(queries.to(tl.float32), keys.to(tl.float32).T, input_precision="tf32x3")
     row = (batch.to(tl.int64) * blocks + block) * kv_heads + kv_head
     inside = (block < blocks)[:, None] & (other < blocks)[None, :]
-    tl.store(scores_ptr + row[:, None] * blocks + other[None, :], _sortable(scores), inside)
+    scores = _sortable(scores)
+    if keep_ptr is not None:
+        kept = tl.load(keep_ptr + batch.to(tl.int64) * blocks + other, other < blocks, 0)
+        scores = tl.where(kept[None, :], scores, _WORST)
+    tl.store(scores_ptr + row[:, None] * blocks + other[None, :], scores, inside)
 
 
 @triton.jit
@@ -91,13 +96,14 @@ def pick_kernel(
         leader = tl.where(lane == pick % _LANES, successor, leader)
 
 
-def select(q: Tensor, k: Tensor, lists: Tensor, gqa: bool) -> Tensor:
+def select(q: Tensor, k: Tensor, lists: Tensor, gqa: bool, keep: Tensor | None = None) -> Tensor:
     """Fill and return `lists` `[B,N,Hkv,n]`, from addressable pooled q and k."""
     batch, blocks, kv_heads, dim = k.shape
     scores, tile = lists.new_empty(batch, blocks, kv_heads, blocks), config.score_tile(dim)
     score_kernel[(batch * kv_heads * ceil_div(blocks, tile) ** 2,)](
         q=view(q),
         k=view(k),
+        keep_ptr=None if keep is None else keep.contiguous(),
         scores_ptr=scores,
         blocks=blocks,
         kv_heads=kv_heads,
@@ -112,7 +118,7 @@ def select(q: Tensor, k: Tensor, lists: Tensor, gqa: bool) -> Tensor:
     return lists
 
 
-def topk(q: Tensor, k: Tensor, block_count: int, gqa: bool) -> Tensor:
+def topk(q: Tensor, k: Tensor, block_count: int, gqa: bool, keep: Tensor | None = None) -> Tensor:
     """Launch the selection. See `reference.topk`."""
     lists = k.new_empty(*k.shape[:3], block_count, dtype=torch.int32)
-    return select(addressable(q), addressable(k), lists, gqa)
+    return select(addressable(q), addressable(k), lists, gqa, keep)

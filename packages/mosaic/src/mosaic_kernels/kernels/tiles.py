@@ -1,4 +1,4 @@
-"""A program's tile of tokens: reading it, and its windows. The forward and backward share these."""
+"""A program's tile of tokens: reading it, its windows and its padding. The loops share these."""
 
 import triton
 import triton.language as tl
@@ -40,3 +40,31 @@ def window_walk(
     top = top_start, tl.where(first + TILING.rows <= tokens, top_end, 0)
     bottom = _window_of(tl.minimum(first + TILING.rows, tokens) - 1, window, tokens)
     return flash.span(start, tl.where(token < tokens, end, start), top, bottom, TILING)
+
+
+@triton.jit
+def without_keys(
+    walk: flash.Walk, holes_ptr: tl.tensor, batch: tl.tensor, padded: tl.tensor
+) -> flash.Walk:
+    """Leave any padding out of a walk over keys."""
+    if holes_ptr is not None:
+        walk = flash.holed(walk, holes_ptr + batch.to(tl.int64) * (padded + 1))
+    return walk
+
+
+@triton.jit
+def without_rows(
+    walk: flash.Walk,
+    holes_ptr: tl.tensor,
+    batch: tl.tensor,
+    padded: tl.tensor,
+    first: tl.tensor,
+    TILING: tl.constexpr,
+) -> flash.Walk:
+    """Let the program's own keys see nothing, where they are padding."""
+    if holes_ptr is not None:
+        holes_ptr += batch.to(tl.int64) * (padded + 1)
+        end = tl.where(tl.load(holes_ptr + first + flash.rows(TILING)) & 1 == 0, walk.end, 0)
+        common_end = tl.where(flash.has_holes(holes_ptr, first, TILING.rows), 0, walk.common_end)
+        walk = flash.Walk(walk.steps, walk.origin, walk.start, end, walk.common_start, common_end)
+    return walk

@@ -2,17 +2,19 @@
 
 It gathers its keys and values, meets their run of the compacted queries, and scatters grad_k and
 grad_v. Where several query heads share them, it adds to fp32 sums instead, as it does for grad_q.
+An ordered backward adds to none: each query head writes a part, and `backward_queries` has grad_q.
 """
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
 from .._shared import flash
-from .._shared.checks import alert_not_deterministic
 from .._shared.runtime.sizes import ceil_div
 from .._shared.triton_tools.addressing import View, addressable, row_pointers, view
 from .._shared.triton_tools.softmax import LOG2_E
 from . import config
+from .backward_queries import backward_queries
 from .compact import compact_queries
 from .order import order_of, token_at
 from .ranges import range_walk, ranges
@@ -90,17 +92,17 @@ def backward(
     softcap: float | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Launch the backward pass. See `reference.backward`."""
-    alert_not_deterministic("the backward of QK-sparse and hash attention")
     (batch, tokens, heads, dim), kv_heads = q.shape, k.shape[2]
-    tiling = flash.backward_tiling(dim, config.backward_tile(dim, long_runs))
-    grouped = heads != kv_heads
+    tiling = flash.backward_tiling(dim, config.backward_tile(dim, long_runs)).for_this_mode()
+    grouped, in_parts = (heads != kv_heads and x for x in (not tiling.ordered, tiling.ordered))
     grad_out, q, k, v, out = map(addressable, (grad_out, q, k, v, out))
-    compacted = compact_queries(q, grad_out, out, lse, order, counts)
-    sums = compacted.sums
-    grad_k, grad_v = (
-        sums.new_zeros(batch, kv_heads, *sums.shape[2:]) if grouped else k.new_empty(k.shape)
-        for _ in range(2)
-    )
+    compacted = compact_queries(q, grad_out, out, lse, order, counts, sums=not tiling.ordered)
+    sums, padded = compacted.sums, compacted.statistics.shape[-1]
+    if grouped:
+        grad_k, grad_v = (lse.new_zeros(batch, kv_heads, padded, tiling.width) for _ in range(2))
+    else:
+        dtype = torch.float32 if in_parts else k.dtype
+        grad_k, grad_v = (k.new_empty(q.shape, dtype=dtype) for _ in range(2))
     backward_kernel(
         batch * heads * ceil_div(tokens, tiling.rows),
         tiling,
@@ -112,12 +114,12 @@ def backward(
         order_ptr=order,
         counts_ptr=counts,
         ranges_ptr=ranges(order, counts, offsets, heads, allow_self, of_keys=True),
-        q_sums_ptr=sums,
+        q_sums_ptr=lse if sums is None else sums,
         grad_k_ptr=grad_k,
         grad_v_ptr=grad_v,
         batches=batch,
         tokens=tokens,
-        padded=sums.shape[2],
+        padded=padded,
         heads=heads,
         kv_heads=kv_heads,
         at_once=config.heads_at_once(tokens, tiling.width),
@@ -126,6 +128,17 @@ def backward(
         softcap=softcap,
         GROUPED=grouped,
     )
+    if in_parts:
+        grad_k, grad_v = (
+            x.unflatten(2, (kv_heads, -1)).sum(3).to(k.dtype) for x in (grad_k, grad_v)
+        )
+    if sums is None:
+        seen = ranges(order, counts, offsets, heads, allow_self, of_keys=False)
+        return (
+            backward_queries(compacted, k, v, order, counts, seen, scale, softcap),
+            grad_k,
+            grad_v,
+        )
     del compacted  # so that the gradients can take its memory
     if grouped:
         grad_k = scatter(grad_k, k, order, counts, heads, scale)

@@ -8,7 +8,6 @@ as a tile can reach.
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -32,7 +31,7 @@ class CompactQueries(NamedTuple):
     q: Tensor
     grad_out: Tensor
     statistics: Tensor
-    sums: Tensor  # for grad_q, zeroed as far as the queries are kept
+    sums: Tensor | None  # for grad_q, zeroed as far as the queries are kept
 
 
 @triton.jit(do_not_specialize=["tokens", "heads", "kv_heads"])
@@ -102,8 +101,9 @@ def compact_queries_kernel(
     store_rows(grad_ptr + row, slot < tokens, flash.finite(grad), DIM)
     delta = tl.sum(grad.to(tl.float32) * outputs, 1)
     flash.store_statistics(statistics_ptr, own_head, slot, padded, lse, delta)
-    width: tl.constexpr = tile_width(DIM)
-    tl.store(sums_ptr + (own_head * padded + first) * width + tl.arange(0, ROWS * width), 0.0)
+    if sums_ptr is not None:
+        width: tl.constexpr = tile_width(DIM)
+        tl.store(sums_ptr + (own_head * padded + first) * width + tl.arange(0, ROWS * width), 0.0)
 
 
 def _by_head(x: Tensor) -> Tensor:
@@ -133,7 +133,7 @@ def compact_keys(k: Tensor, v: Tensor, order: Tensor, counts: Tensor) -> tuple[T
 
 
 def compact_queries(
-    q: Tensor, grad_out: Tensor, out: Tensor, lse: Tensor, order: Tensor, counts: Tensor
+    q: Tensor, grad_out: Tensor, out: Tensor, lse: Tensor, order: Tensor, counts: Tensor, sums: bool
 ) -> CompactQueries:
     """Return what the backward streams, by slot, from addressable tensors."""
     batch, tokens, heads, dim = q.shape
@@ -142,7 +142,7 @@ def compact_queries(
         _by_head(q),
         _by_head(q),
         lse.new_empty(batch, heads, 2, padded),
-        q.new_empty(batch, heads, padded, padded_dim(dim), dtype=torch.float32),
+        lse.new_empty(batch, heads, padded, padded_dim(dim)) if sums else None,
     )
     compact_queries_kernel[(batch * heads * ceil_div(tokens, rows),)](
         q=view(q),

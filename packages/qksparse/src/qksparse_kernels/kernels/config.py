@@ -3,6 +3,14 @@
 SORT_WARPS = 8
 RANGE_ROWS = 512  # the tokens that a program of `ranges` searches for
 HASH_COLUMNS = 16  # the columns of R that `lsh` takes at once
+DECODING_CHUNK = 1024  # the buckets that a program of `decode` reads at once
+MOST_SPLITS = 32  # the programs that share one query's keys
+DECODING_PROGRAMS = 2048  # as many as fill a card twice
+
+
+def decoded_keys(dim: int) -> int:
+    """The keys that a program of `decode` gathers at once."""
+    return 64 if dim <= 64 else 32 if dim <= 128 else 16
 
 
 def sort_chunk(are_masks: bool) -> int:

@@ -1,15 +1,21 @@
 """Tile sizes, and how the programs share out a row."""
 
+from ..._shared.runtime.card import architecture
 from ..._shared.runtime.sizes import ceil_div
 
 KEYS = 64  # in a step of `score`
-SCORE_WARPS, SCORE_STAGES = 4, 5  # a step's page is read four steps ahead, and its keys two
+SCORE_WARPS = 4
 SELECT_THREADS = 1024
 
 FEWEST_STEPS = 2
 
 _LONG_RUN = 16  # steps
 _ONE_WAVE, _MOST_PROGRAMS = 4, 24  # for each multiprocessor
+
+
+def score_stages() -> int:
+    """On Hopper a step's page is read four steps ahead, and its keys two. Others have less room."""
+    return 5 if architecture() == 90 else 2
 
 
 def score_runs(tokens: int, longest: int, multiprocessors: int) -> int:

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._shared.runtime.sizes import power_of_two
+from ..._shared.triton_tools.fp8 import as_supported, for_product
 from ...kernels.config import tile_channels
 from . import config
 from .write import as_keys, locate
@@ -95,6 +96,7 @@ def paged_score_kernel(
     head, channel = tl.arange(0, HEADS), tl.arange(0, WIDTH)[None, :]
     own, real = token.to(tl.int64) * heads + head, head < heads
     q = tl.load(q_ptr + own[:, None] * DIM + channel, real[:, None] & (channel < DIM), 0.0)
+    q = for_product(q).T
     weights = tl.load(weights_ptr + own, real, 0.0).to(tl.float32)
     if q_scale_ptr is not None:
         weights *= tl.load(q_scale_ptr + own, real, 0.0)
@@ -111,10 +113,10 @@ def paged_score_kernel(
         valid = (index < length) & (page >= 0) & (page < pages)
         key_ptrs, scale_ptrs = locate(cache_ptr, page, index % PAGE, PAGE, DIM)
         k = tl.load(key_ptrs[:, None] + channel, valid[:, None] & (channel < DIM), 0.0)
-        products = tl.dot(k, q.T)  # [KEYS, HEADS]
+        products = tl.dot(for_product(k), q)  # [KEYS, HEADS]
         terms = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * weights[None, :]
         scores = tl.sum(terms, 1)
-        if cache_ptr.dtype.element_ty.is_fp8():
+        if cache_ptr.dtype.element_ty.primitive_bitwidth == 8:
             scores *= tl.load(scale_ptrs, valid, 0.0)
         tl.store(scores_ptr + index, tl.where(valid, ordered(scores), 0))
 
@@ -135,7 +137,7 @@ def score(
     """Fill row i of `rows` for query `slab[i]`, in whole steps. All tensors are contiguous."""
     (keys, dim), width = as_keys(cache), rows.scores.shape[1]
     paged_score_kernel[(len(slab) * config.score_runs(len(slab), width, multiprocessors),)](
-        q_ptr=q,
+        q_ptr=as_supported(q),
         weights_ptr=weights,
         q_scale_ptr=q_scale,
         cache_ptr=keys,
@@ -157,6 +159,6 @@ def score(
         PAGE=cache.shape[1],
         KEYS=config.KEYS,
         num_warps=config.SCORE_WARPS,
-        STAGES=config.SCORE_STAGES,
+        STAGES=config.score_stages(),
         enable_fp_fusion=True,  # Triton 3.10 turns it off by default
     )

@@ -8,8 +8,9 @@ from torch import Tensor
 from ..._shared.checks import check_aligned
 from ..._shared.gathering.compiling import packed
 from ..._shared.runtime.sizes import ceil_div
+from ..._shared.triton_tools.fp8 import as_supported, rounded_for
 from ...kernels.config import tile_channels
-from ...kernels.quantize import rotate_and_round
+from ...kernels.quantize import rotate_and_scale
 from ..reference import SCALE_BYTES
 
 _ROWS = 64
@@ -20,7 +21,7 @@ def locate(
     cache_ptr: tl.tensor, page: tl.tensor, offset: tl.tensor, PAGE: tl.constexpr, DIM: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Point at some keys of DIM stored channels and, if the cache is in FP8, at their scales."""
-    scale_size: tl.constexpr = 4 if cache_ptr.dtype.element_ty.is_fp8() else 0
+    scale_size: tl.constexpr = 4 if cache_ptr.dtype.element_ty.primitive_bitwidth == 8 else 0
     page_ptr = cache_ptr + page.to(tl.int64) * (PAGE * (DIM + scale_size))
     return page_ptr + offset * DIM, (page_ptr + PAGE * DIM).to(tl.pointer_type(tl.float32)) + offset
 
@@ -30,7 +31,7 @@ def as_keys(cache: Tensor) -> tuple[Tensor, int]:
     check_aligned("cache", cache)
     if cache.dtype != torch.uint8:
         return cache, cache.shape[2]
-    return cache.view(torch.float8_e4m3fn), cache.shape[2] - SCALE_BYTES
+    return as_supported(cache.view(torch.float8_e4m3fn)), cache.shape[2] - SCALE_BYTES
 
 
 @triton.jit(do_not_specialize=["tokens", "pages"])
@@ -53,8 +54,9 @@ def write_keys_kernel(
     k = tl.load(k_ptr + token[:, None] * DIM + channel, read, 0.0)  # [ROWS, WIDTH]
     valid = (slot >= 0) & (slot // PAGE < pages)
     key_ptrs, scale_ptrs = locate(cache_ptr, slot // PAGE, slot % PAGE, PAGE, STORED)
-    if cache_ptr.dtype.element_ty.is_fp8():
-        k, scale = rotate_and_round(k, STORED, UE8M0)
+    if cache_ptr.dtype.element_ty.primitive_bitwidth == 8:
+        k, scale = rotate_and_scale(k, STORED, UE8M0)
+        k = rounded_for(k, cache_ptr)
         tl.store(scale_ptrs, scale, valid)
     tl.store(key_ptrs[:, None] + channel, k, valid[:, None] & (channel < STORED))
 

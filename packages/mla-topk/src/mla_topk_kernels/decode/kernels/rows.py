@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ..._shared.triton_tools.fp8 import from_e4m3, to_e4m3
 from .. import reference
 
 VALUES = tl.constexpr(reference.VALUES)
@@ -13,25 +14,6 @@ _SCALES_AT = tl.constexpr(reference.SCALES_AT)
 _ROTARY_AT = tl.constexpr(reference.ROTARY_AT)
 _E4M3_MAX = tl.constexpr(reference.E4M3_MAX)
 _LEAST_PEAK = tl.constexpr(reference.LEAST_PEAK)
-
-
-@triton.jit
-def _to_e4m3(x: tl.tensor) -> tl.tensor:
-    """Round fp32 within e4m3's range to the nearest, and ties to even."""
-    size = tl.abs(x)
-    bits = size.to(tl.int32, bitcast=True)
-    normal = ((bits + 0x7FFFF + (bits >> 20 & 1)) >> 20) - ((127 - 7) << 3)
-    subnormal = (size + 2.0**14).to(tl.int32, bitcast=True) & 15  # the sum's unit is 2^-9
-    sign = x.to(tl.int32, bitcast=True) >> 24 & 128
-    return (sign | tl.where(size < 2.0**-6, subnormal, tl.minimum(normal, 127))).to(tl.uint8)
-
-
-@triton.jit
-def _from_e4m3(byte: tl.tensor) -> tl.tensor:
-    """Its bits fit those of fp16, whose exponent has a bias that is larger by 8."""
-    bits = byte.to(tl.uint16)
-    bits = ((bits & 128) << 8 | (bits & 127) << 7).to(tl.uint16)
-    return bits.to(tl.float16, bitcast=True).to(tl.float32) * 2.0**8
 
 
 @triton.jit
@@ -49,7 +31,7 @@ def store_row(row_ptr: tl.tensor, latent_ptr: tl.tensor) -> None:
     x = tl.load(latent_ptr + channel).to(tl.float32)  # [groups, 128]
     peak = tl.maximum(tl.max(tl.abs(x), 1), _LEAST_PEAK) + tl.sum(x * 0, 1)  # which keeps a NaN
     scale = tl.div_rn(peak, _E4M3_MAX)
-    tl.store(row_ptr + channel, _to_e4m3(tl.div_rn(x, scale[:, None])))
+    tl.store(row_ptr + channel, to_e4m3(tl.div_rn(x, scale[:, None])))
     tl.store((row_ptr + _SCALES_AT).to(tl.pointer_type(tl.float32)) + group, scale)
     rotary = tl.load(latent_ptr + VALUES + tl.arange(0, ROTARY)).to(tl.float32)
     rotary_ptr = (row_ptr + _ROTARY_AT).to(tl.pointer_type(tl.int16))
@@ -60,7 +42,7 @@ def store_row(row_ptr: tl.tensor, latent_ptr: tl.tensor) -> None:
 def load_rows(row_ptrs: tl.tensor, valid: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The values `[rows,512]` and rotary channels `[rows,64]` in fp32, or zeros."""
     group, rows, valid = tl.arange(0, VALUES // _TOGETHER), row_ptrs[:, None], valid[:, None]
-    values = _from_e4m3(tl.load(rows + tl.arange(0, VALUES)[None, :], valid, 0))
+    values = from_e4m3(tl.load(rows + tl.arange(0, VALUES)[None, :], valid, 0))
     scales = tl.load((rows + _SCALES_AT).to(tl.pointer_type(tl.float32)) + group[None, :], valid, 0)
     scaled = values.reshape(values.shape[0], VALUES // _TOGETHER, _TOGETHER) * scales[:, :, None]
     rotary_ptrs = (rows + _ROTARY_AT).to(tl.pointer_type(tl.int16))

@@ -1,17 +1,19 @@
 """The backward under a mask. One program owns a tile of keys for one query head, the first first.
 
-It adds grad_q to fp32 sums, and so grad_k and grad_v where several query heads share them.
+It adds grad_q to fp32 sums, and so grad_k and grad_v where several query heads share them. An
+ordered backward adds to none: each query head writes a part, and `backward_queries` has grad_q.
 """
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
 from ..._shared import flash
-from ..._shared.checks import alert_not_deterministic
 from ..._shared.runtime.sizes import ceil_div
 from ..._shared.triton_tools.addressing import View, row_pointers
 from ..._shared.triton_tools.softmax import LOG2_E
 from . import config, gather
+from .backward_queries import backward_queries
 from .mask import Mask, masks, walk_of
 from .primitives import as_batch, view_of
 from .sums import new_sums, prepare, rounded
@@ -94,15 +96,18 @@ def backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Launch the backward. See `reference.backward`."""
-    alert_not_deterministic("topk_attn's backward on CUDA")
-    if indices is not None and config.gathers(q, k, indices):
-        return gather.backward(grad_out, grad_lse, q, k, v, indices, key_ranges, out, lse, scale)
     (tokens, heads, dim), (keys, kv_heads, dim_v) = q.shape, v.shape
-    tiling, grouped = config.backward_tiling(dim, dim_v), heads != kv_heads
+    tiling = config.backward_tiling(dim, dim_v).for_this_mode()
+    if indices is not None and not tiling.ordered and config.gathers(q, k, indices):
+        return gather.backward(grad_out, grad_lse, q, k, v, indices, key_ranges, out, lse, scale)
+    grouped, in_parts = (heads != kv_heads and x for x in (not tiling.ordered, tiling.ordered))
     grad_out, queries = as_batch(grad_out), as_batch(q)
     prepared = prepare(grad_out[0], grad_lse, q, out, lse, tiling)
-    grad_k = new_sums(k, tiling) if grouped else k.new_empty(k.shape)
-    grad_v = new_sums(v, tiling.values) if grouped else v.new_empty(v.shape)
+    if grouped:
+        grad_k, grad_v = new_sums(k, tiling), new_sums(v, tiling.values)
+    else:
+        dtype = torch.float32 if in_parts else k.dtype
+        grad_k, grad_v = (k.new_empty(keys, heads, size, dtype=dtype) for size in (dim, dim_v))
     inputs = {
         "k": view_of(k),
         "v": view_of(v),
@@ -135,4 +140,13 @@ def backward(
         )
     if grouped:
         grad_k, grad_v = rounded(grad_k, k, scale, tiling), rounded(grad_v, v, 1.0, tiling.values)
-    return rounded(prepared.sums, q, scale, tiling), grad_k, grad_v, prepared.delta
+    if in_parts:
+        grad_k, grad_v = (
+            x.unflatten(1, (kv_heads, -1)).sum(2).to(k.dtype) for x in (grad_k, grad_v)
+        )
+    if tiling.ordered:
+        chosen = indices, key_ranges
+        grad_q = backward_queries(grad_out[0], prepared.statistics, q, k, v, *chosen, scale)
+    else:
+        grad_q = rounded(prepared.sums, q, scale, tiling)
+    return grad_q, grad_k, grad_v, prepared.delta

@@ -18,11 +18,23 @@ RUN = 2048  # the slots or tiles that the kernels around the loops read at once
 GATHERED_KEYS = 64
 GATHERED_HEADS = 16
 
-# The most channels in the tiles of a key and its value: (forward, backward).
+# The most channels in the tiles of a key and its value: (forward, backward, ordered grad_q).
 HOPPER = {
-    256: (Tiling(128, 64, 8, 2, 128, True), Tiling(128, 64, 8, 2, None, True)),
-    320: (Tiling(128, 128, 8, 2, None, True), Tiling(128, 64, 8, 2, None, True)),
-    512: (Tiling(128, 64, 8, 2, None, True), Tiling(64, 64, 8, 2, None, True)),
+    256: (
+        Tiling(128, 64, 8, 2, 128, True),
+        Tiling(128, 64, 8, 2, None, True),
+        Tiling(128, 128, 8, 2, None, True),
+    ),
+    320: (
+        Tiling(128, 128, 8, 2, None, True),
+        Tiling(128, 64, 8, 2, None, True),
+        Tiling(128, 64, 8, 3, None, True),
+    ),
+    512: (
+        Tiling(128, 64, 8, 2, None, True),
+        Tiling(64, 64, 8, 2, None, True),
+        Tiling(128, 32, 8, 2, None, True),
+    ),
 }
 
 
@@ -40,10 +52,11 @@ def _tilings(arch: int, dim: int, dim_v: int) -> list[Tiling]:
     channels = sizes.width + sizes.tail_width + sizes.values.width
     widest = max(sizes.width, sizes.values.width)
     if arch == 90:
-        pair = HOPPER[512 if widest > 128 else max(channels, 256)]
+        chosen = HOPPER[512 if widest > 128 else max(channels, 256)]
     else:
-        pair = PORTABLE[padded_dim(max(dim, dim_v))]
-    return [replace(tiling.for_heads(dim, dim_v), marked=True) for tiling in pair]
+        forward, backward = PORTABLE[padded_dim(max(dim, dim_v))]
+        chosen = forward, backward, replace(backward, step=32, stages=1)  # a word of the mask
+    return [replace(tiling.for_heads(dim, dim_v), marked=True) for tiling in chosen]
 
 
 def forward_tiling(dim: int, dim_v: int) -> Tiling:
@@ -52,6 +65,10 @@ def forward_tiling(dim: int, dim_v: int) -> Tiling:
 
 def backward_tiling(dim: int, dim_v: int) -> Tiling:
     return _tilings(architecture(), dim, dim_v)[1]
+
+
+def queries_tiling(dim: int, dim_v: int) -> Tiling:
+    return _tilings(architecture(), dim, dim_v)[2]
 
 
 def target_config(dim: int) -> TargetConfig:

@@ -23,7 +23,7 @@ class Prepared(NamedTuple):
     statistics: Tensor  # as `flash.store_statistics` writes them
     delta: Tensor  # [T,H]
     spoilt: Tensor  # NaN if some query or upstream gradient is not finite
-    sums: Tensor  # zeros for grad_q
+    sums: Tensor  # zeros for grad_q, unless the tiling is ordered
 
 
 @triton.jit(do_not_specialize=["tokens", "padded", "heads"])
@@ -91,7 +91,8 @@ def prepare(
     tokens, heads, dim_v = out.shape
     padded = flash.padded_tokens(tokens)
     statistics, delta = lse.new_empty(heads, 2, padded), lse.new_empty(tokens, heads)
-    result = Prepared(statistics, delta, q.sum(dtype=torch.float32), new_sums(q, tiling))
+    sums = lse.new_empty(0) if tiling.ordered else new_sums(q, tiling)
+    result = Prepared(statistics, delta, q.sum(dtype=torch.float32), sums)
     prepare_kernel[(heads * padded // _ROWS,)](
         grad_out=view_of(grad_out),
         out=view_of(out),
