@@ -19,7 +19,7 @@ from deltaformer_kernels.testing import make_inputs
 
 HEADS = 16
 USUAL_SHAPES = [(8, 2048, 64), (2, 8192, 64), (8, 2048, 128), (2, 8192, 128)]
-OTHER_SHAPES = [(2, 8192, 256), (1, 65536, 128)]
+OTHER_SHAPES = [(2, 8192, 96), (2, 8192, 256), (1, 65536, 128)]
 
 make = partial(make_inputs, dtype=torch.bfloat16, device="cuda")
 
@@ -55,15 +55,17 @@ def checked(
     )
 
 
-def flops(batch: int, tokens: int, dim: int) -> float:
+def flops(batch: int, tokens: int, dim: int, heads: int = HEADS) -> float:
     """Causal attention's two forward and five backward products, for every implementation."""
-    return 7 * batch * HEADS * tokens**2 * dim
+    return 7 * batch * heads * tokens**2 * dim
 
 
 def training() -> Iterator[Row]:
     fla = load_fla()
-    for batch, tokens, dim in USUAL_SHAPES + OTHER_SHAPES:
-        inputs, grad_out = make(batch, tokens, HEADS, dim)
+    shapes = [(*shape, HEADS) for shape in USUAL_SHAPES + OTHER_SHAPES]
+    for batch, tokens, dim, heads in [*shapes, (1, 8192, 128, 4)]:
+        inputs, grad_out = make(batch, tokens, heads, dim)
+        case = f"B={batch}, T={tokens}, D={dim}" + ("" if heads == HEADS else f", {heads} heads")
         wanted = expected(inputs, grad_out)
         without_beta = expected([*inputs[:3], torch.zeros_like(inputs[3])], grad_out)[:4]
         peers = [
@@ -74,8 +76,10 @@ def training() -> Iterator[Row]:
             peers.append(("fla", fla, inputs, wanted))
         for name, op, arguments, results in peers:
             checked(name, op, arguments, grad_out, results)
-            figures = bench.measure_training(op, arguments, grad_out, flops(batch, tokens, dim))
-            yield {"case": f"B={batch}, T={tokens}, D={dim}", "implementation": name, **figures}
+            figures = bench.measure_training(
+                op, arguments, grad_out, flops(batch, tokens, dim, heads), replayed=op is not fla
+            )
+            yield {"case": case, "implementation": name, **figures}
 
 
 def padding() -> Iterator[Row]:

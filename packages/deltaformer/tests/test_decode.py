@@ -9,6 +9,7 @@ from deltaformer_kernels._shared.dev.testing import (
     HUGE,
     assert_is_mean,
     capture,
+    huge_like,
     nan_filled_buffers,
     no_host_sync,
 )
@@ -125,7 +126,7 @@ def test_only_the_prefill_is_differentiable():
 @pytest.mark.parametrize("size", HUGE)
 def test_huge_equal_scores_give_the_mean(device, dtype, size):
     (q, _, v, beta), _ = make_inputs(1, 200, 1, 64, dtype=dtype, device=device)
-    q, cache = torch.full_like(q, min(size, torch.finfo(dtype).max)), DeltaFormerCache()
+    q, cache = huge_like(q, size), DeltaFormerCache()
     steps = zip(*(x.split([190, 1, 9], 1) for x in (q, q.abs(), v, 0 * beta)), strict=True)
     out = torch.cat([deltaformer_decode(*step, cache=cache) for step in steps], 1)
     assert_is_mean(out[0, :, 0], v[0, :, 0], torch.ones(200, 200).tril())

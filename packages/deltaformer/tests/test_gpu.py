@@ -9,7 +9,7 @@ import torch
 
 from deltaformer_kernels import DeltaFormerCache, deltaformer_attn, deltaformer_decode, reference
 from deltaformer_kernels._shared.accuracy import assert_accurate
-from deltaformer_kernels._shared.dev.testing import output_and_gradients, subprocess_env
+from deltaformer_kernels._shared.dev.testing import acting_as, output_and_gradients, subprocess_env
 from deltaformer_kernels.testing import assert_matches_definition, make_inputs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("release_memory")]
@@ -18,19 +18,15 @@ assert_identical = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dim", [64, 128, 256])
-@pytest.mark.parametrize("table", ["native bf16", "native fp16", "portable bf16"])
-def test_every_config_at_size(dim, table, monkeypatch):
-    if "portable" in table:
-        from deltaformer_kernels.kernels import config
-
-        monkeypatch.setattr(config, "HOPPER", config.PORTABLE)
-    dtype = torch.float16 if "fp16" in table else torch.bfloat16
-    inputs, grad_out = make(1, 4100, 2, dim, dtype=dtype)
-    assert_matches_definition(inputs, grad_out)
-
-    cache = DeltaFormerCache()
+@pytest.mark.parametrize(
+    ("card", "dtype"), [(90, torch.bfloat16), (90, torch.float16), (86, torch.bfloat16)]
+)
+def test_every_config_at_size(dim, card, dtype):
+    (inputs, grad_out), cache = make(1, 4100, 2, dim, dtype=dtype), DeltaFormerCache()
     steps = zip(*(x.split([4059, 1, 40], 1) for x in inputs), strict=True)
-    out = torch.cat([deltaformer_decode(*step, cache=cache) for step in steps], 1)
+    with acting_as(card):
+        assert_matches_definition(inputs, grad_out)
+        out = torch.cat([deltaformer_decode(*step, cache=cache) for step in steps], 1)
     exact = reference.dense_attn(*(x.double() for x in inputs), dim**-0.5)
     baseline = reference.dense_attn(*inputs, dim**-0.5)
     assert_accurate(*(x[:, 4059:] for x in (out, exact, baseline)))

@@ -28,7 +28,6 @@ def test_in_the_interpreter(run_pytest):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("arch", [80, 90, 100])
 @pytest.mark.parametrize("dim", [24, 128, 256])
 def test_every_config_compiles_and_fits(arch, dim):
     with compiling.compile_only(arch) as compiled:

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ._shared.caching import crop_lengths, refuse_capture, reorder_rows
 from ._shared.checks import (
-    INDEX_DTYPES,
-    check_dtype,
     check_same_device,
     check_shape,
-    check_values,
 )
 
 
@@ -60,26 +58,13 @@ class DeltaFormerCache:
 
         With the same length it works in place, so a captured CUDA graph stays valid.
         """
-        check_shape("rows", rows, "N")
-        check_dtype("rows", rows, INDEX_DTYPES)
         for layer in self.layers.values():
-            batch, own = len(layer.lengths), rows.to(layer.lengths.device)
-            check_values((own >= 0) & (own < batch), f"rows must be from 0 to {batch - 1}", own)
-            for name in ("k", "u", "lengths"):
-                old = getattr(layer, name)
-                new = old.index_select(0, own)
-                setattr(layer, name, old.copy_(new) if len(own) == batch else new)
+            reorder_rows(layer, ("k", "u", "lengths"), rows)
 
     def crop(self, lengths: int | Tensor) -> None:
         """Keep at most the first `lengths[b]` tokens of row b, or `lengths` tokens of every row."""
-        wanted = torch.as_tensor(lengths, device="cpu" if isinstance(lengths, int) else None)
-        check_dtype("lengths", wanted, INDEX_DTYPES)
-        check_values(wanted >= 0, "lengths must not be negative", wanted)
         for layer in self.layers.values():
-            if wanted.ndim:
-                check_shape("lengths", wanted, "B", B=len(layer.lengths))
-            own = wanted.to(layer.lengths.device) if wanted.ndim else wanted
-            layer.lengths.copy_(layer.lengths.minimum(own))
+            crop_lengths(layer.lengths, lengths)
 
     def reset(self, rows: int | Tensor | None = None) -> None:
         """Empty some rows, given by index, for new sequences. Without `rows`, empty the cache."""
@@ -107,9 +92,7 @@ class DeltaFormerCache:
         if q.dtype != layer.u.dtype:
             raise TypeError(f"q must have the cache's dtype, {layer.u.dtype}, got {q.dtype}")
         if self.capacity is None:
-            eager_on_gpu = q.is_cuda and not torch.compiler.is_compiling()
-            if eager_on_gpu and torch.cuda.is_current_stream_capturing():
-                raise ValueError("cache must have a fixed capacity in a CUDA graph, got None")
+            refuse_capture(q)
             layer.bound += q.shape[1]
             if layer.bound > capacity:
                 layer.k, layer.u = (_resized(x, layer.bound * 3 // 2) for x in (layer.k, layer.u))

@@ -24,8 +24,8 @@ def backward(
     """Launch the backward pass. See `reference.backward`."""
     grad_out, q, k = map(addressable, (grad_out, q, k))
     schedule = Schedule(q, offsets, lengths)
-    grad_k, grad_v, grad_beta, grad_a, delta, grad_logit = backward_keys(
+    grad_k, grad_v, grad_beta, grad_a, statistics = backward_keys(
         grad_out, q, k, beta, u, a, lse, gate_logit, schedule, scale
     )
-    grad_q = backward_queries(grad_a, delta, grad_logit, q, k, u, lse, schedule, scale)
+    grad_q = backward_queries(grad_a, statistics, q, k, u, schedule, scale)
     return grad_q, grad_k, grad_v, grad_beta

@@ -2,10 +2,9 @@
 
     grad_v = g·grad_out + Pᵀ·grad_a        grad_a = (1 - g)·grad_out - β·grad_v
 
-One program owns BLOCK keys of one query head. It is the forward's mirror image: tiles are counted
-from the end of the sequence, so the loop over later queries needs no mask, and each publishes its
-`grad_a` and `delta` for the tiles before it. Score tiles are held transposed, [keys, queries],
-which lets them feed the next products straight from registers.
+One program owns a tile of keys for one query head. It is the forward's mirror image: tiles are
+counted from the end of the sequence, so the loop over later queries needs no mask, and each
+publishes its `grad_a` and statistics for the tiles before it. Scores are held as [keys, queries].
 
 SOLVE and GRAD_K choose the work: both where the registers hold two accumulators, and one launch
 for each where they do not.
@@ -16,35 +15,45 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._shared import flash
 from .._shared.runtime.card import architecture
-from .._shared.runtime.sizes import padded_dim
-from .._shared.triton_tools.addressing import describe
+from .._shared.triton_tools.addressing import View, view
 from .._shared.triton_tools.softmax import LOG2_E
+from . import memory
 from .chain import Schedule, publish, take_ticket, wait_for
-from .config import configs_for
-from .memory import load_beta, load_rows, locate, locate_padding, read_rows, stat_index, store_rows
-from .primitives import gates, invert, solve
+from .config import tilings_for
+from .inverse import invert, solve
+from .memory import Rows, by_head, fetch_input, fetch_result, is_real, store_result
+from .primitives import gates
+from .products import along, diagonal_places, pair_products, product, row_products
+from .statistics import lse_at, new_statistics, statistics_of
 
 
 @triton.jit
 def _own_probabilities(
-    k: tl.tensor, q: tl.tensor, lse_ptr: tl.tensor, positions: tl.tensor, log2_scale: tl.tensor
+    k: tl.tensor,
+    q: tl.tensor,
+    lse: tl.tensor,
+    rows: Rows,
+    log2_scale: tl.tensor,
+    TILING: tl.constexpr,
 ) -> tl.tensor:
     """Pᵀ among the tile's own tokens."""
-    rows, valid = tl.arange(0, k.shape[0]), positions >= 0
-    visible = valid[:, None] & (rows[:, None] < rows[None, :])
-    lse = tl.load(lse_ptr + positions, valid, 0.0)
-    return tl.exp2(tl.where(visible, tl.dot(k, q.T) * log2_scale - lse[None, :], -float("inf")))
+    products = pair_products(k, q, TILING)  # [keys, queries]
+    key, query = diagonal_places(TILING)
+    exponents = products * log2_scale - along(1, lse, products, TILING)[None, :]
+    real = along(0, is_real(rows, TILING), products, TILING)[:, None]
+    return tl.exp2(tl.where(real & (key < query), exponents, -float("inf")))
 
 
-@triton.jit(do_not_specialize=["tokens", "heads", "ratio"])
+@flash.Kernel
 def backward_keys_kernel(
+    q: View,
+    k: View,
+    grad_out: View,
     q_desc: tl.tensor_descriptor,
-    k_desc: tl.tensor_descriptor,
-    u_desc: tl.tensor_descriptor,
-    grad_out_desc: tl.tensor_descriptor,
-    q_loop_desc: tl.tensor_descriptor,
-    grad_a_loop_desc: tl.tensor_descriptor,
+    grad_a_desc: tl.tensor_descriptor,
+    statistics_desc: tl.tensor_descriptor,
     beta_ptr: tl.tensor,
     u_ptr: tl.tensor,
     a_ptr: tl.tensor,
@@ -54,103 +63,109 @@ def backward_keys_kernel(
     grad_v_ptr: tl.tensor,
     grad_beta_ptr: tl.tensor,
     grad_a_ptr: tl.tensor,
-    delta_ptr: tl.tensor,
-    grad_logit_ptr: tl.tensor,
+    statistics_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     counters_ptr: tl.tensor,
-    tokens: tl.tensor,
-    heads: tl.tensor,
-    ratio: tl.tensor,
+    together: tl.int32,
+    tokens: tl.int32,
+    padded: tl.int32,
+    heads: tl.int32,
+    ratio: tl.int32,
     scale: tl.tensor,
     log2_scale: tl.tensor,
-    DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK: tl.constexpr,
-    LOOP_BLOCK: tl.constexpr,
     COPY_ENGINE: tl.constexpr,
     SOLVE: tl.constexpr,
     GRAD_K: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> None:
-    tile, head, progress_ptr = take_ticket(tiles_ptr, counters_ptr, heads)
-    first = tile.length - (tile.index + 1) * BLOCK  # negative in a part-filled tile
+    tile, head, progress_ptr = take_ticket(tiles_ptr, counters_ptr, heads, together)
+    # The first position is negative in a part-filled tile.
+    rows = Rows(tile, head, tile.length - (tile.index + 1) * TILING.rows, tokens, heads)
     dtype: tl.constexpr = a_ptr.dtype.element_ty
 
-    if (first < 0) & (tile.length < tile.extent):
-        padding = locate_padding(tile, head, tokens, heads, BLOCK)
-        store_rows(grad_k_ptr, padding, tl.zeros([BLOCK, BLOCK_D], dtype), DIM)
-        store_rows(grad_v_ptr, padding, tl.zeros([BLOCK, BLOCK_D], dtype), DIM)
-        tl.store(grad_beta_ptr + padding.base + padding.steps, 0.0, padding.valid)
-    if first + BLOCK <= 0:
+    if (rows.first < 0) & (tile.length < tile.extent):
+        memory.zero_padding(grad_k_ptr, rows, TILING)
+        memory.zero_padding(grad_v_ptr, rows, TILING)
+        padding, is_padding = memory.locate_padding(rows, TILING)
+        tl.store(memory.by_token(grad_beta_ptr, padding, 1, TILING), 0.0, is_padding)
+    if rows.first + TILING.rows <= 0:
         return
 
-    positions = first + tl.arange(0, BLOCK)
-    valid = positions >= 0
-    rows = locate(tile, head, first, valid, tokens, heads)
-    stats = stat_index(tile, head, tokens, heads)
-    k = load_rows(k_desc, tile, head // ratio, first)  # [BLOCK, D]
+    # All the loads go first, so that they wait together. Tiles are [rows, width].
+    keys, u = fetch_input(k, rows, ratio, TILING), fetch_result(u_ptr, rows, TILING)
+    lse = tl.load(by_head(lse_ptr, rows, TILING), is_real(rows, TILING), 0.0)
+    grad_k, grad_v = flash.zeros(TILING), flash.zeros(TILING)
+    if SOLVE:
+        queries, upstream = fetch_input(q, rows, 1, TILING), fetch_input(grad_out, rows, 1, TILING)
+        a, beta = fetch_result(a_ptr, rows, TILING), memory.load_beta(beta_ptr, rows, TILING)
+        gate, rest = gates(
+            tl.load(by_head(gate_logit_ptr, rows, TILING), is_real(rows, TILING), 0.0)
+        )
+        grad_logit = along(0, tl.sum(upstream * (u.to(tl.float32) - a), 1), grad_v, TILING)
+        grad_logit *= gate * rest
+    keys, u = flash.hold(keys, TILING), flash.hold(u, TILING)
 
     if SOLVE:
-        beta = load_beta(beta_ptr, rows)
-        gate, rest = gates(tl.load(gate_logit_ptr + stats + positions, valid, 0.0))
-        grad_out = load_rows(grad_out_desc, tile, head, first)
-        grad_out = tl.where(valid[:, None], grad_out, 0.0)
-        change = read_rows(u_ptr, rows, DIM, BLOCK_D).to(tl.float32)
-        change -= read_rows(a_ptr, rows, DIM, BLOCK_D)
-        grad_logit = tl.sum(grad_out * change, 1) * gate * rest
-        tl.store(grad_logit_ptr + stats + positions, grad_logit, valid)
+        p = _own_probabilities(keys, flash.hold(queries, TILING), lse, rows, log2_scale, TILING)
+        key, query = diagonal_places(TILING)
+        weights = p * along(1, rest, p, TILING)[None, :]
+        weights = tl.where(key == query, along(0, gate, p, TILING)[:, None], weights).to(dtype)
+        strict = (p * along(1, beta, p, TILING)[None, :]).to(dtype)
+        grad_v = product(weights, upstream, None, TILING)
+        correction = flash.hold(invert(strict, dtype, TILING), TILING)
 
-        q = load_rows(q_desc, tile, head, first)
-        p_own = _own_probabilities(k, q, lse_ptr + stats, positions, log2_scale)
-        correction = invert(p_own * beta[None, :], dtype)
-        own = positions[:, None] == positions[None, :]
-        grad_v = tl.dot(tl.where(own, gate[None, :], p_own * rest[None, :]).to(dtype), grad_out)
-    if GRAD_K:
-        u = load_rows(u_desc, tile, head, first)
-        grad_k = tl.zeros([BLOCK, BLOCK_D], tl.float32)
-
+    at = lse_at(rows, padded)
+    later = flash.Queries(
+        (q_desc,),
+        grad_a_desc,
+        statistics_desc,
+        tile.batch,
+        tile.batch,
+        head,
+        at,
+        at + padded,
+        statistics_ptr,  # in the place of the sums, which this loop has none of
+        statistics_ptr,
+    )
     done = 0
     while done < tile.index:
         ready = wait_for(progress_ptr, done + 1, COPY_ENGINE) if SOLVE else tile.index
-        for behind in range(done * BLOCK, ready * BLOCK, LOOP_BLOCK):
-            query = tile.length - behind - LOOP_BLOCK
-            later = stats + query + tl.arange(0, LOOP_BLOCK)
-            q_later = load_rows(q_loop_desc, tile, head, query)  # [LOOP_BLOCK, D]
-            grad_a_later = load_rows(grad_a_loop_desc, tile, head, query)
-            products = tl.dot(k, q_later.T)  # [BLOCK, LOOP_BLOCK]
-            if GRAD_K:
-                grad_p = tl.dot(u, grad_a_later.T)
-            p = tl.exp2(products * log2_scale - tl.load(lse_ptr + later)[None, :])
-            if SOLVE:
-                grad_v = tl.dot(p.to(dtype), grad_a_later, grad_v)
-            if GRAD_K:
-                grad_scores = p * (grad_p - tl.load(delta_ptr + later)[None, :])
-                grad_k = tl.dot(grad_scores.to(dtype), q_later, grad_k)
+        last = tile.start + tile.length - done * TILING.rows - TILING.step
+        walk = flash.run(last, (ready - done) * (TILING.rows // TILING.step), TILING)
+        grad_k, grad_v = flash.differentiate_keys(
+            keys, u, grad_k, grad_v, later, walk, log2_scale, TILING, GRAD_K, SOLVE
+        )
         done = ready
 
+    own, real = statistics_of(statistics_ptr, rows, padded, TILING), is_real(rows, TILING)
+    lse = tl.load(by_head(lse_ptr, rows, TILING), real, 0.0)
     if SOLVE:
-        # Rows before the sequence's start hold another's keys, and must not enter the solve.
-        grad_v = solve(correction, tl.where(valid[:, None], grad_v, 0.0))
-        a = read_rows(a_ptr, rows, DIM, BLOCK_D)
-        grad_out = load_rows(grad_out_desc, tile, head, first)
-        grad_a = (rest[:, None] * grad_out - beta[:, None] * grad_v).to(dtype)
-        store_rows(grad_a_ptr, rows, grad_a, DIM)
-        delta = tl.sum(grad_a.to(tl.float32) * a, 1) + grad_logit
-        tl.store(delta_ptr + stats + positions, delta, valid)
-        grad_beta = -tl.sum(grad_v * a, 1)
+        upstream, a = fetch_input(grad_out, rows, 1, TILING), fetch_result(a_ptr, rows, TILING)
+        grad_v = tl.where(real[:, None], grad_v, 0.0)  # a row of zeros has scores that may overflow
+        grad_v = solve(correction, grad_v, dtype, TILING)
+        grad_a = (rest[:, None] * flash.arrive(upstream, TILING) - beta[:, None] * grad_v).to(dtype)
+        store_result(grad_a_ptr, rows, grad_a, TILING)
+        delta = row_products(grad_a, a, TILING) + grad_logit
+        tl.store(own.lse, lse, real)
+        tl.store(own.delta, delta, real)
         publish(progress_ptr)
-        store_rows(grad_v_ptr, rows, grad_v, DIM)
-        tl.store(grad_beta_ptr + rows.base + rows.steps, grad_beta, valid)
+        tl.store(own.grad_logit, grad_logit, real)
+        a = flash.arrive(fetch_result(a_ptr, rows, TILING), TILING)  # again, or it would spill
+        tl.store(memory.by_token(grad_beta_ptr, rows, 1, TILING), -tl.sum(grad_v * a, 1), real)
+        store_result(grad_v_ptr, rows, grad_v, TILING)
     else:
-        grad_a = read_rows(grad_a_ptr, rows, DIM, BLOCK_D)
+        delta, grad_logit = tl.load(own.delta, real, 0.0), tl.load(own.grad_logit, real, 0.0)
 
     if GRAD_K:
-        delta = tl.load(delta_ptr + stats + positions, valid, 0.0)
-        grad_logit = tl.load(grad_logit_ptr + stats + positions, valid, 0.0)
-        q = tl.where(valid[:, None], load_rows(q_desc, tile, head, first), 0.0)
-        p_own = _own_probabilities(k, q, lse_ptr + stats, positions, log2_scale)
-        grad_own = tl.where(valid[None, :], p_own * (tl.dot(u, grad_a.T) - delta[None, :]), 0.0)
-        grad_own = tl.where(positions[:, None] == positions[None, :], grad_logit[:, None], grad_own)
-        store_rows(grad_k_ptr, rows, tl.dot(grad_own.to(dtype), q, grad_k) * scale, DIM)
+        queries, grad_a = fetch_input(q, rows, 1, TILING), fetch_result(grad_a_ptr, rows, TILING)
+        grad_p = pair_products(u, flash.hold(grad_a, TILING), TILING)  # [keys, queries]
+        queries = flash.hold(queries, TILING)
+        p = _own_probabilities(keys, queries, lse, rows, log2_scale, TILING)
+        grad_scores = p * (grad_p - along(1, delta, p, TILING)[None, :])
+        key, query = diagonal_places(TILING)
+        grad_scores = tl.where(key == query, along(0, grad_logit, p, TILING)[:, None], grad_scores)
+        grad_k = product(grad_scores.to(dtype), queries, grad_k, TILING)
+        store_result(grad_k_ptr, rows, grad_k * scale, TILING)
 
 
 def backward_keys(
@@ -164,26 +179,27 @@ def backward_keys(
     gate_logit: Tensor,
     schedule: Schedule,
     scale: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Return the gradients of k, v and β, then `grad_a`, `delta` and `grad_logit`."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Return the gradients of k, v and β, then `grad_a` and the statistics."""
     _, tokens, heads, dim = q.shape
-    configs = configs_for(dim)
-    ratio = heads // k.shape[2]
+    tilings, ratio = tilings_for(dim), heads // k.shape[2]
     # Query heads that share a KV head each write their own part, to be summed in fp32.
     part_dtype = q.dtype if ratio == 1 else torch.float32
     grad_k, grad_v = (q.new_empty(q.shape, dtype=part_dtype) for _ in range(2))
     grad_beta, grad_a = beta.new_empty(beta.shape), q.new_empty(q.shape)
-    delta, grad_logit = torch.empty_like(lse), torch.empty_like(lse)
-    for launch in ["solve_and_grad_k"] if "solve_and_grad_k" in configs else ["solve", "grad_k"]:
-        config = configs[launch]
-        tiles = schedule.tiles(config.block)
-        backward_keys_kernel[(tiles.shape[0] * heads,)](
-            q_desc=describe(q, config.block),
-            k_desc=describe(k, config.block),
-            u_desc=describe(u, config.block),
-            grad_out_desc=describe(grad_out, config.block),
-            q_loop_desc=describe(q, config.loop_block),
-            grad_a_loop_desc=describe(grad_a, config.loop_block),
+    statistics = new_statistics(lse, schedule.offsets)
+    for launch in ["solve_and_grad_k"] if "solve_and_grad_k" in tilings else ["solve", "grad_k"]:
+        tiling = tilings[launch]
+        tiles = schedule.tiles(tiling.rows)
+        backward_keys_kernel(
+            len(tiles) * heads,
+            tiling,
+            q=view(q),
+            k=view(k),
+            grad_out=view(grad_out),
+            q_desc=flash.describe(q, tiling),
+            grad_a_desc=flash.describe(grad_a, tiling),
+            statistics_desc=flash.describe_statistics(statistics, tiling),
             beta_ptr=beta.contiguous(),
             u_ptr=u,
             a_ptr=a,
@@ -193,22 +209,20 @@ def backward_keys(
             grad_v_ptr=grad_v,
             grad_beta_ptr=grad_beta,
             grad_a_ptr=grad_a,
-            delta_ptr=delta,
-            grad_logit_ptr=grad_logit,
+            statistics_ptr=statistics,
             tiles_ptr=tiles,
             counters_ptr=schedule.counters(),
+            together=schedule.together(launch),
             tokens=tokens,
+            padded=statistics.shape[-1],
             heads=heads,
             ratio=ratio,
             scale=scale,
             log2_scale=scale * LOG2_E,
-            DIM=dim,
-            BLOCK_D=padded_dim(dim),
             COPY_ENGINE=architecture() >= 90,
             SOLVE=launch != "grad_k",
             GRAD_K=launch != "solve",
-            **config.launch_options(),
         )
     if ratio > 1:
         grad_k, grad_v = (x.unflatten(2, (-1, ratio)).sum(3).to(q.dtype) for x in (grad_k, grad_v))
-    return grad_k, grad_v, grad_beta, grad_a, delta, grad_logit
+    return grad_k, grad_v, grad_beta, grad_a, statistics

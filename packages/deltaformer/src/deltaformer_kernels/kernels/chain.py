@@ -11,9 +11,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._shared import flash
 from .._shared.runtime.sizes import ceil_div
-from .config import chains_at_once
-from .tiles import Tile, count_sequences, prepare_tiles, read_tile
+from .config import chains_at_once, tiles_together
+from .tiles import MAX_INTERLEAVE, Tile, count_sequences, prepare_tiles, read_tile
 
 # Each counter has a 32-byte sector to itself, so that polling one does not delay the others.
 _SPACING = tl.constexpr(8)
@@ -22,33 +23,50 @@ _SPACING = tl.constexpr(8)
 class Schedule:
     """The tile tables of one pass. Launches with the same tile size share one."""
 
-    def __init__(self, q: Tensor, offsets: Tensor | None, lengths: Tensor | None) -> None:
-        self._q, self._offsets, self._lengths = q, offsets, lengths
+    def __init__(
+        self, q: Tensor, offsets: Tensor | None, lengths: Tensor | None, forward: bool = False
+    ) -> None:
+        self._q, self.offsets, self._lengths = q, offsets, lengths
         self._tables: dict[int, Tensor] = {}
+        _, tokens, heads, self._dim = q.shape
+        self._length = tokens if offsets is None else tokens // max(1, len(offsets) - 1)
+        sequences = ceil_div(chains_at_once(forward), heads)
+        self._interleave = min(sequences, count_sequences(q, offsets), MAX_INTERLEAVE)
 
     def tiles(self, block: int) -> Tensor:
         if block not in self._tables:
-            (_, tokens, heads, dim), offsets = self._q.shape, self._offsets
-            length = tokens if offsets is None else tokens // max(1, offsets.shape[0] - 1)
-            interleave = ceil_div(chains_at_once(length, dim), heads)
+            padding = {"offsets": self.offsets, "lengths": self._lengths}
             self._tables[block] = prepare_tiles(
-                self._q, block, offsets=offsets, lengths=self._lengths, interleave=interleave
+                self._q, block, **padding, interleave=self._interleave
             )
         return self._tables[block]
 
+    def together(self, launch: str) -> int:
+        """How many rows of the table a head takes before the next head's turn."""
+        return self._interleave * tiles_together(launch, self._length, self._dim)
+
     def counters(self) -> Tensor:
         """Zeroed counters for one launch: the next ticket, then one for each chain."""
-        chains = count_sequences(self._q, self._offsets) * self._q.shape[2]
+        chains = count_sequences(self._q, self.offsets) * self._q.shape[2]
         return self._q.new_zeros(1 + chains, _SPACING.value, dtype=torch.int32)
 
 
 @triton.jit
+def tile_in_turn(
+    tiles_ptr: tl.tensor, turn: tl.tensor, heads: tl.tensor, together: tl.tensor
+) -> tuple[Tile, tl.tensor]:
+    """A turn's tile and head. The heads take turns at `together` rows of the table."""
+    slot, head = flash.take_turns(heads, tl.num_programs(0) // heads, together, turn)
+    return read_tile(tiles_ptr, slot), head
+
+
+@triton.jit
 def take_ticket(
-    tiles_ptr: tl.tensor, counters_ptr: tl.tensor, heads: tl.tensor
+    tiles_ptr: tl.tensor, counters_ptr: tl.tensor, heads: tl.tensor, together: tl.tensor
 ) -> tuple[Tile, tl.tensor, tl.tensor]:
     """Claim the next tile. Return it, its head and a pointer to its chain's counter."""
     ticket = tl.atomic_add(counters_ptr, 1, sem="relaxed")
-    tile, head = read_tile(tiles_ptr, ticket // heads), ticket % heads
+    tile, head = tile_in_turn(tiles_ptr, ticket, heads, together)
     return tile, head, counters_ptr + (1 + tile.sequence.to(tl.int64) * heads + head) * _SPACING
 
 

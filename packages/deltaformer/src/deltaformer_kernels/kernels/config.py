@@ -1,82 +1,59 @@
-"""Tile sizes and launch options, by architecture, kernel and head size.
+"""Tile sizes and launch options, by architecture, kernel and head size."""
 
-The kernels that solve keep to 64 rows a program where they can. Inverting a 128-row tile costs
-eight times as much, and two small programs on a multiprocessor hide each other's waits.
-"""
-
-from typing import NamedTuple
+from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
 
+from .._shared.flash import Tiling
 from .._shared.runtime.card import architecture
 from .._shared.runtime.sizes import padded_dim
 
-
-class Config(NamedTuple):
-    """How one kernel is launched."""
-
-    block: int  # the tokens that a program owns
-    loop_block: int  # the tokens that one step of its loop reads
-    warps: int
-    stages: int
-    max_registers: int | None = None  # a cap that lets one more program share a multiprocessor
-
-    def launch_options(self) -> dict[str, int | None]:
-        return {
-            "BLOCK": self.block,
-            "LOOP_BLOCK": self.loop_block,
-            "num_warps": self.warps,
-            "num_stages": self.stages,
-            "maxnreg": self.max_registers,
-            "enable_fp_fusion": True,  # Triton 3.10 turns it off by default
-        }
-
-
-# Each table maps the largest head size that a row serves to its configs. "solve" and "grad_k"
+# Each table maps the largest head size that a row serves to its tilings. "solve" and "grad_k"
 # replace "solve_and_grad_k" where the two accumulators of `backward_keys` exceed the registers.
 HOPPER = {
     64: {
-        "forward": Config(64, 64, 4, 3, max_registers=168),
-        "solve_and_grad_k": Config(64, 64, 4, 3),
-        "grad_q": Config(64, 64, 4, 3, max_registers=168),
-        "decode": Config(16, 64, 4, 3),
+        "forward": Tiling(64, 64, 4, 2, 128, True),
+        "solve_and_grad_k": Tiling(64, 64, 4, 3, 168, True),
+        "grad_q": Tiling(64, 64, 4, 2, 128, True),
+        "decode": Tiling(16, 64, 4, 3),
     },
     128: {
-        "forward": Config(64, 64, 4, 2),
-        "solve_and_grad_k": Config(64, 32, 4, 3),
-        "grad_q": Config(128, 64, 8, 3),
-        "decode": Config(16, 128, 4, 3),
+        "forward": Tiling(128, 128, 8, 2, None, True),
+        "solve_and_grad_k": Tiling(64, 64, 4, 2, None, True),
+        "grad_q": Tiling(128, 128, 8, 2, None, True),
+        "decode": Tiling(16, 128, 4, 3),
     },
     256: {
-        "forward": Config(128, 64, 8, 2),
-        "solve": Config(128, 32, 8, 4),
-        "grad_k": Config(64, 32, 4, 4),
-        "grad_q": Config(128, 32, 8, 3),
-        "decode": Config(16, 64, 4, 3),
+        "forward": Tiling(128, 64, 8, 2, None, True),
+        "solve": Tiling(128, 32, 8, 3, None, True),
+        "grad_k": Tiling(64, 64, 4, 2, None, True),
+        "grad_q": Tiling(128, 32, 8, 3, None, True),
+        "decode": Tiling(16, 64, 4, 3),
     },
 }
 
 # For every other GPU. These are chosen to fit, and are not tuned.
 PORTABLE = {
     64: {
-        "forward": Config(64, 64, 4, 2),
-        "solve_and_grad_k": Config(64, 32, 4, 2),
-        "grad_q": Config(64, 64, 4, 2),
-        "decode": Config(16, 64, 4, 2),
+        "forward": Tiling(64, 64, 4, 2),
+        "solve_and_grad_k": Tiling(64, 32, 4, 2),
+        "grad_q": Tiling(64, 64, 4, 2),
+        "decode": Tiling(16, 64, 4, 2),
     },
     128: {
-        "forward": Config(64, 32, 4, 2),
-        "solve_and_grad_k": Config(32, 32, 4, 2),
-        "grad_q": Config(64, 32, 4, 2),
-        "decode": Config(16, 64, 4, 2),
+        "forward": Tiling(64, 32, 4, 2),
+        "solve_and_grad_k": Tiling(32, 32, 4, 2),
+        "grad_q": Tiling(64, 32, 4, 2),
+        "decode": Tiling(16, 64, 4, 2),
     },
     256: {
-        "forward": Config(32, 32, 4, 2),
-        "solve": Config(32, 32, 4, 2),
-        "grad_k": Config(32, 16, 4, 2),
-        "grad_q": Config(32, 16, 4, 2),
-        "decode": Config(16, 32, 4, 2),
+        "forward": Tiling(32, 32, 4, 2),
+        "solve": Tiling(32, 32, 4, 2),
+        "grad_k": Tiling(32, 16, 4, 2),
+        "grad_q": Tiling(32, 16, 4, 2),
+        "decode": Tiling(16, 32, 4, 2),
     },
 }
 
@@ -91,15 +68,39 @@ def multiprocessors(x: Tensor) -> int:
     return torch.cuda.get_device_properties(x.device).multi_processor_count if x.is_cuda else 8
 
 
-def chains_at_once(length: int, dim: int) -> int:
-    """How many (sequence, head) chains of about this length should advance together.
+def chains_at_once(forward: bool) -> int:
+    """How many (sequence, head) chains should advance together.
 
-    With too few, programs wait on their predecessors. With too many, the keys and values that
-    they stream no longer share the L2 cache.
+    With too few, programs wait on their predecessors. With too many, what they stream no longer
+    shares the L2 cache. The forward has the shorter loops, and so waits more.
     """
-    return max(16, min(64, 2**24 // (max(length, 1) * padded_dim(dim))))
+    return 128 if forward else 64
 
 
-def configs_for(dim: int) -> dict[str, Config]:
-    """The current GPU's configs for a head size. The interpreter runs Hopper's."""
-    return (HOPPER if architecture() in (0, 90) else PORTABLE)[padded_dim(dim)]
+def tiles_together(launch: str, length: int, dim: int) -> int:
+    """How many tiles of a chain start together.
+
+    They find in L2 what the first of them streams, but each waits for it at the end.
+    """
+    width = padded_dim(dim)
+    return 8 if launch == "grad_q" else min(8, max(width // 64, length * width // 2**19))
+
+
+@cache
+def _tilings(arch: int, dim: int) -> dict[str, Tiling]:
+    width = padded_dim(dim)
+    return {
+        name: replace(
+            tiling,
+            dim=dim,
+            width=width,
+            gluon=tiling.gluon and arch == 90,
+            descending=name not in ("forward", "grad_q"),
+        )
+        for name, tiling in (HOPPER if arch in (0, 90) else PORTABLE)[width].items()
+    }
+
+
+def tilings_for(dim: int) -> dict[str, Tiling]:
+    """The current GPU's tilings for a head size. The interpreter runs Hopper's, in Triton."""
+    return _tilings(architecture(), dim)

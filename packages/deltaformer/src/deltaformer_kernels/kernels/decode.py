@@ -3,26 +3,39 @@
 In the pass, one program owns a slice of one head's cache, and leaves its share of the new
 queries' softmax and of a = P·u. The slices are cut from each row's own length on the device, so
 the grid depends on shapes alone and can be captured. In the finish, one program owns one head:
-it merges the shares, solves among the new tokens as the forward does, and writes the cache.
+it merges the shares, solves among the new tokens, and writes the cache. From Hopper on it starts
+during the pass, so that only its last steps wait.
 """
+
+from dataclasses import replace
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from .._shared.runtime.sizes import padded_dim
+from .._shared.runtime.card import architecture
+from .._shared.triton_tools.addressing import load_rows, store_rows
 from .._shared.triton_tools.softmax import LOG2_E, NO_SCORE, softmax_step
-from .config import configs_for, decode_programs, multiprocessors
-from .memory import Rows, load_beta, read_rows, store_rows
-from .primitives import finish_softmax, gates, invert, solve
+from .config import decode_programs, multiprocessors, tilings_for
+from .inverse import invert, solve
+from .primitives import finish_softmax, gates
 
 _SIZES = ["tokens", "capacity", "heads", "ratio", "splits"]
 
 
 @triton.jit
-def _rows(token: tl.tensor, head: tl.tensor, heads: tl.tensor, valid: tl.tensor) -> Rows:
-    return Rows(token * heads + head, tl.arange(0, valid.shape[0]) * heads, valid)
+def _rows(
+    ptr: tl.tensor,
+    token: tl.tensor,
+    head: tl.tensor,
+    heads: tl.tensor,
+    ROWS: tl.constexpr,
+    SIZE: tl.constexpr,
+) -> tl.tensor:
+    """Point at one head's rows in a contiguous `[tokens,heads,SIZE]`, from `token` on."""
+    return ptr + (token * heads + head) * SIZE + tl.arange(0, ROWS) * (heads * SIZE)
 
 
 @triton.jit(do_not_specialize=_SIZES)
@@ -31,6 +44,7 @@ def decode_split_kernel(
     k_cache_ptr: tl.tensor,
     u_cache_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
+    old_lengths_ptr: tl.tensor,
     part_a_ptr: tl.tensor,
     part_max_ptr: tl.tensor,
     part_sum_ptr: tl.tensor,
@@ -40,35 +54,39 @@ def decode_split_kernel(
     ratio: tl.tensor,
     splits: tl.tensor,
     log2_scale: tl.tensor,
-    DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK: tl.constexpr,
-    LOOP_BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> None:
+    ROWS: tl.constexpr = TILING.rows
+    STEP: tl.constexpr = TILING.step
+    DIM: tl.constexpr = TILING.dim
+    if OVERLAP:
+        gdc_launch_dependents()
     program = tl.program_id(0)
     batch, split = (program // heads // splits).to(tl.int64), program // heads % splits
-    head, length = program % heads, tl.minimum(tl.load(lengths_ptr + batch), capacity)
-    share = tl.cdiv(length, splits * LOOP_BLOCK) * LOOP_BLOCK
-    valid = tl.arange(0, BLOCK) < tokens
-    q = read_rows(q_ptr, _rows(batch * tokens, head, heads, valid), DIM, BLOCK_D)  # [BLOCK, D]
+    head, length = program % heads, tl.load(lengths_ptr + batch)
+    valid = tl.arange(0, ROWS) < tokens
+    q = load_rows(_rows(q_ptr, batch * tokens, head, heads, ROWS, DIM), valid, DIM)  # [ROWS, width]
+    tl.store(old_lengths_ptr + batch, length, program % (heads * splits) == 0)
+    length = tl.minimum(length, capacity)
+    share = tl.cdiv(length, splits * STEP) * STEP
 
-    row_max = tl.full([BLOCK], NO_SCORE, tl.float32)
-    row_sum = tl.zeros([BLOCK], tl.float32)
-    a = tl.zeros([BLOCK, BLOCK_D], tl.float32)
-    for key in range(split * share, tl.minimum((split + 1) * share, length), LOOP_BLOCK):
-        token, cached = batch * capacity + key, key + tl.arange(0, LOOP_BLOCK) < length
-        k = read_rows(
-            k_cache_ptr, _rows(token, head // ratio, heads // ratio, cached), DIM, BLOCK_D
-        )
-        u = read_rows(u_cache_ptr, _rows(token, head, heads, cached), DIM, BLOCK_D)
-        products = tl.where(cached[None, :], tl.dot(q, k.T), -float("inf"))  # [BLOCK, LOOP_BLOCK]
+    row_max = tl.full([ROWS], NO_SCORE, tl.float32)
+    row_sum = tl.zeros([ROWS], tl.float32)
+    a = tl.full([ROWS, TILING.width], 0, tl.float32)
+    for key in range(split * share, tl.minimum((split + 1) * share, length), STEP):
+        token, cached = batch * capacity + key, key + tl.arange(0, STEP) < length
+        k_rows = _rows(k_cache_ptr, token, head // ratio, heads // ratio, STEP, DIM)
+        k = load_rows(k_rows, cached, DIM)  # [STEP, width]
+        u = load_rows(_rows(u_cache_ptr, token, head, heads, STEP, DIM), cached, DIM)
+        products = tl.where(cached[None, :], tl.dot(q, k.T), -float("inf"))  # [ROWS, STEP]
         p, decay, row_max, row_sum = softmax_step(products, log2_scale, row_max, row_sum)
         a = tl.dot(p.to(u.dtype), u, a * decay[:, None])
 
-    part = _rows((batch * splits + split) * tokens, head, heads, valid)
-    store_rows(part_a_ptr, part, a, DIM)
-    tl.store(part_max_ptr + part.base + part.steps, row_max, valid)
-    tl.store(part_sum_ptr + part.base + part.steps, row_sum, valid)
+    part = (batch * splits + split) * tokens
+    store_rows(_rows(part_a_ptr, part, head, heads, ROWS, DIM), valid, a, DIM)
+    tl.store(_rows(part_max_ptr, part, head, heads, ROWS, 1), row_max, valid)
+    tl.store(_rows(part_sum_ptr, part, head, heads, ROWS, 1), row_sum, valid)
 
 
 @triton.jit(do_not_specialize=_SIZES, debug=True)  # debug keeps the assertion
@@ -82,6 +100,7 @@ def decode_finish_kernel(
     k_cache_ptr: tl.tensor,
     u_cache_ptr: tl.tensor,
     lengths_ptr: tl.tensor,
+    old_lengths_ptr: tl.tensor,
     part_a_ptr: tl.tensor,
     part_max_ptr: tl.tensor,
     part_sum_ptr: tl.tensor,
@@ -91,48 +110,57 @@ def decode_finish_kernel(
     ratio: tl.tensor,
     splits: tl.tensor,
     log2_scale: tl.tensor,
-    DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> None:
-    UNROLL: tl.constexpr = max(1, 8192 // (BLOCK * BLOCK_D))
-    batch, head = (tl.program_id(0) // heads).to(tl.int64), tl.program_id(0) % heads
+    ROWS: tl.constexpr = TILING.rows
+    DIM: tl.constexpr = TILING.dim
+    UNROLL: tl.constexpr = max(1, 16384 // (ROWS * TILING.width))
     dtype: tl.constexpr = out_ptr.dtype.element_ty
-    length = tl.load(lengths_ptr + batch)
+    batch, head = (tl.program_id(0) // heads).to(tl.int64), tl.program_id(0) % heads
+    first, kv_head, kv_heads = batch * tokens, head // ratio, heads // ratio
     count = tokens if counts_ptr is None else tl.load(counts_ptr + batch)
-    tl.device_assert(length + count <= capacity, "lengths must fit the cache's capacity")
-    valid = tl.arange(0, BLOCK) < tl.minimum(count, capacity - length)
+    valid = tl.arange(0, ROWS) < count
+    q = load_rows(_rows(q_ptr, first, head, heads, ROWS, DIM), valid, DIM)  # [ROWS, width]
+    k = load_rows(_rows(k_ptr, first, kv_head, kv_heads, ROWS, DIM), valid, DIM)
+    v = load_rows(_rows(v_ptr, first, kv_head, kv_heads, ROWS, DIM), valid, DIM)
+    beta = tl.load(_rows(beta_ptr, first, head, heads, ROWS, 1), valid, 0.0).to(tl.float32)
+    products = tl.dot(q, k.T)  # [ROWS, ROWS]
+    if OVERLAP:
+        gdc_wait()
 
-    rows = _rows(batch * tokens, head, heads, valid)
-    kv_rows = _rows(batch * tokens, head // ratio, heads // ratio, valid)
-    q, beta = read_rows(q_ptr, rows, DIM, BLOCK_D), load_beta(beta_ptr, rows)
-    k, v = read_rows(k_ptr, kv_rows, DIM, BLOCK_D), read_rows(v_ptr, kv_rows, DIM, BLOCK_D)
-
-    row_max = tl.full([BLOCK], NO_SCORE, tl.float32)
-    row_sum = tl.zeros([BLOCK], tl.float32)
-    a = tl.zeros([BLOCK, BLOCK_D], tl.float32)
+    length = tl.load(old_lengths_ptr + batch)  # another head's program may have raised `lengths`
+    row_max = tl.full([ROWS], NO_SCORE, tl.float32)
+    row_sum = tl.zeros([ROWS], tl.float32)
+    a = tl.full([ROWS, TILING.width], 0, tl.float32)
     for split in tl.range(splits, loop_unroll_factor=UNROLL):  # so that their loads overlap
-        part = _rows((batch * splits + split) * tokens, head, heads, valid)
-        part_max = tl.load(part_max_ptr + part.base + part.steps, valid, NO_SCORE)
-        part_sum = tl.load(part_sum_ptr + part.base + part.steps, valid, 0.0)
+        part = (batch * splits + split) * tokens
+        part_max = tl.load(_rows(part_max_ptr, part, head, heads, ROWS, 1), valid, NO_SCORE)
+        part_sum = tl.load(_rows(part_sum_ptr, part, head, heads, ROWS, 1), valid, 0.0)
+        part_a = load_rows(_rows(part_a_ptr, part, head, heads, ROWS, DIM), valid, DIM)
         new_max = tl.maximum(row_max, part_max)
         decay = tl.exp2((row_max - new_max) * log2_scale)
         weight = tl.exp2((part_max - new_max) * log2_scale)
-        a = a * decay[:, None] + read_rows(part_a_ptr, part, DIM, BLOCK_D) * weight[:, None]
+        a = a * decay[:, None] + part_a * weight[:, None]
         row_max, row_sum = new_max, row_sum * decay + part_sum * weight
 
-    p_own, norm, _, gate_logit = finish_softmax(tl.dot(q, k.T), log2_scale, valid, row_max, row_sum)
+    p, norm, _, gate_logit = finish_softmax(products, log2_scale, valid, row_max, row_sum, TILING)
     a *= norm[:, None]
-    u = solve(invert(beta[:, None] * p_own, dtype), v - beta[:, None] * a).to(dtype)
-    a = tl.dot(p_own.to(dtype), u, a)
+    u = (v - beta[:, None] * a).to(dtype)
+    if tokens > 1:
+        correction = invert(beta[:, None] * p, dtype, TILING)
+        u = solve(correction, v - beta[:, None] * a, dtype, TILING).to(dtype)
+        a = tl.dot(p.to(dtype), u, a)
     gate, rest = gates(gate_logit)
     out = tl.where(valid[:, None], rest[:, None] * a + gate[:, None] * u, 0.0)
-    store_rows(out_ptr, Rows(rows.base, rows.steps, tl.arange(0, BLOCK) < tokens), out, DIM)
+    store_rows(_rows(out_ptr, first, head, heads, ROWS, DIM), tl.arange(0, ROWS) < tokens, out, DIM)
 
-    end = batch * capacity + length
-    store_rows(u_cache_ptr, _rows(end, head, heads, valid), u, DIM)
+    tl.device_assert(length + count <= capacity, "lengths must fit the cache's capacity")
+    end, fits = batch * capacity + length, valid & (length + tl.arange(0, ROWS) < capacity)
+    store_rows(_rows(u_cache_ptr, end, head, heads, ROWS, DIM), fits, u, DIM)
     if head % ratio == 0:
-        store_rows(k_cache_ptr, _rows(end, head // ratio, heads // ratio, valid), k, DIM)
+        store_rows(_rows(k_cache_ptr, end, kv_head, kv_heads, ROWS, DIM), fits, k, DIM)
+    tl.store(lengths_ptr + batch, length + count, head == 0)
 
 
 def decode(
@@ -148,7 +176,7 @@ def decode(
 ) -> Tensor:
     """Launch a decoding step. See `reference.decode`."""
     batch, tokens, heads, dim = q.shape
-    config, capacity = configs_for(dim)["decode"], k_cache.shape[1]
+    tiling, capacity = tilings_for(dim)["decode"], k_cache.shape[1]
     slab = 64 if dim <= 128 else 32  # what one program's registers hold
     if tokens > slab:
         slabs = []
@@ -159,14 +187,16 @@ def decode(
         return torch.cat(slabs, dim=1)
 
     splits = decode_programs(dim) * multiprocessors(q) // (batch * heads)
-    splits = max(1, min(splits, capacity // (4 * config.loop_block)))
+    splits = max(1, min(splits, capacity // (4 * tiling.step)))
     part_a = q.new_empty(batch, splits, tokens, heads, dim, dtype=torch.float32)
-    out = q.new_empty(q.shape)
+    q, k, v, beta = (x.contiguous() for x in (q, k, v, beta))
+    out, overlap = q.new_empty(q.shape), architecture() >= 90
     common = {
-        "q_ptr": q.contiguous(),
+        "q_ptr": q,
         "k_cache_ptr": k_cache,
         "u_cache_ptr": u_cache,
         "lengths_ptr": lengths,
+        "old_lengths_ptr": torch.empty_like(lengths),
         "part_a_ptr": part_a,
         "part_max_ptr": part_a.new_empty(part_a.shape[:-1]),
         "part_sum_ptr": part_a.new_empty(part_a.shape[:-1]),
@@ -176,24 +206,20 @@ def decode(
         "ratio": heads // k.shape[2],
         "splits": splits,
         "log2_scale": scale * LOG2_E,
-        "DIM": dim,
-        "BLOCK_D": padded_dim(dim),
-        "BLOCK": config.block if tokens <= config.block else slab,
+        "OVERLAP": overlap,
+        "TILING": tiling if tokens <= tiling.rows else replace(tiling, rows=slab),
     }
     decode_split_kernel[(batch * splits * heads,)](
-        **common,
-        LOOP_BLOCK=config.loop_block,
-        num_warps=config.warps,
-        num_stages=config.stages,
+        **common, num_warps=tiling.warps, num_stages=tiling.stages
     )
     decode_finish_kernel[(batch * heads,)](
         **common,
-        k_ptr=k.contiguous(),
-        v_ptr=v.contiguous(),
-        beta_ptr=beta.contiguous(),
+        k_ptr=k,
+        v_ptr=v,
+        beta_ptr=beta,
         counts_ptr=counts,
         out_ptr=out,
         sanitize_overflow=False,
+        launch_pdl=overlap,
     )
-    lengths += tokens if counts is None else counts
     return out

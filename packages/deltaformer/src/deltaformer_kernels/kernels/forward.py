@@ -1,6 +1,6 @@
 """The forward pass, in one launch: u = v - β·a with a = P·u, and out = (1 - g)·a + g·u.
 
-One program owns BLOCK queries of one head. It runs FlashAttention's loop over the earlier keys
+One program owns a tile of one head's queries. It runs FlashAttention's loop over the earlier keys
 with u as the values, as fast as earlier programs publish them (see `chain`), then solves the
 triangular system among its own rows. That system's inverse needs the softmax's denominator but
 no u, so it is computed before the wait for the previous tile. Only two products and a store
@@ -8,28 +8,29 @@ then lie between one tile's u and the next's.
 """
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._shared import flash
 from .._shared.runtime.card import architecture
-from .._shared.runtime.sizes import padded_dim
-from .._shared.triton_tools.addressing import addressable, describe
-from .._shared.triton_tools.softmax import LOG2_E, NO_SCORE, softmax_step
+from .._shared.triton_tools.addressing import View, addressable, view
+from .._shared.triton_tools.softmax import LOG2_E, softmax_step
+from . import memory
 from .chain import Schedule, publish, take_ticket, wait_for
-from .config import configs_for
-from .memory import load_beta, load_rows, locate, locate_padding, stat_index, store_rows
-from .primitives import finish_softmax, gates, invert, solve
+from .config import tilings_for
+from .inverse import invert, solve
+from .memory import Rows, by_head, fetch_input, fetch_result, is_real, previous, store_result
+from .primitives import finish_softmax, gates
+from .products import along, pair_products, product
 
 
-@triton.jit(do_not_specialize=["tokens", "heads", "ratio", "gated", "keep_a"])
+@flash.Kernel
 def forward_kernel(
-    q_desc: tl.tensor_descriptor,
+    q: View,
+    k: View,
+    v: View,
     k_desc: tl.tensor_descriptor,
-    v_desc: tl.tensor_descriptor,
     u_desc: tl.tensor_descriptor,
-    k_loop_desc: tl.tensor_descriptor,
-    u_loop_desc: tl.tensor_descriptor,
     beta_ptr: tl.tensor,
     out_ptr: tl.tensor,
     u_ptr: tl.tensor,
@@ -38,86 +39,78 @@ def forward_kernel(
     gate_logit_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     counters_ptr: tl.tensor,
-    tokens: tl.tensor,
-    heads: tl.tensor,
-    ratio: tl.tensor,
+    together: tl.int32,
+    tokens: tl.int32,
+    heads: tl.int32,
+    ratio: tl.int32,
+    gated: tl.int32,
+    keep_a: tl.int32,
     log2_scale: tl.tensor,
-    gated: tl.tensor,
-    keep_a: tl.tensor,
-    DIM: tl.constexpr,
-    BLOCK_D: tl.constexpr,
-    BLOCK: tl.constexpr,
-    LOOP_BLOCK: tl.constexpr,
     COPY_ENGINE: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> None:
-    tile, head, progress_ptr = take_ticket(tiles_ptr, counters_ptr, heads)
-    kv_head, first = head // ratio, tile.index * BLOCK
-    k_loop = k_desc if k_loop_desc is None else k_loop_desc
-    u_loop = u_desc if u_loop_desc is None else u_loop_desc
+    tile, head, progress_ptr = take_ticket(tiles_ptr, counters_ptr, heads, together)
+    rows = Rows(tile, head, tile.index * TILING.rows, tokens, heads)
     dtype: tl.constexpr = u_ptr.dtype.element_ty
 
-    if tile.length < tl.minimum(first + BLOCK, tile.extent):
-        padding = locate_padding(tile, head, tokens, heads, BLOCK)
-        zeros = tl.zeros([BLOCK, BLOCK_D], dtype)
-        store_rows(out_ptr, padding, zeros, DIM)
-        store_rows(u_ptr, padding, zeros, DIM)
+    if tile.length < tl.minimum(rows.first + TILING.rows, tile.extent):
+        memory.zero_padding(out_ptr, rows, TILING)
+        memory.zero_padding(u_ptr, rows, TILING)
         if keep_a:
-            store_rows(a_ptr, padding, zeros, DIM)
-        spare = stat_index(tile, head, tokens, heads) + first + tl.arange(0, BLOCK)
-        tl.store(lse_ptr + spare, 0.0, padding.valid)
-        tl.store(gate_logit_ptr + spare, 0.0, padding.valid)
-    if first >= tile.length:
+            memory.zero_padding(a_ptr, rows, TILING)
+        is_padding = memory.locate_padding(rows, TILING)[1]
+        tl.store(by_head(lse_ptr, rows, TILING), 0.0, is_padding)
+        tl.store(by_head(gate_logit_ptr, rows, TILING), 0.0, is_padding)
+    if rows.first >= tile.length:
         return
 
-    q = load_rows(q_desc, tile, head, first)  # [BLOCK, D]
-    row_max = tl.full([BLOCK], NO_SCORE, tl.float32)
-    row_sum = tl.zeros([BLOCK], tl.float32)
-    a = tl.zeros([BLOCK, BLOCK_D], tl.float32)
+    queries, beta = fetch_input(q, rows, 1, TILING), memory.load_beta(beta_ptr, rows, TILING)
+    queries = flash.hold(queries, TILING)  # [rows, width]
 
-    # All tiles but the previous one, in pipelined runs of as many as are published.
-    done = 0
+    # All tiles but the previous one, in runs of as many as are published.
+    keys = flash.Keys((k_desc,), u_desc, tile.batch, head // ratio, head)
+    softmax, done = flash.open_softmax(TILING), 0
     while done < tile.index - 1:
         ready = tl.minimum(wait_for(progress_ptr, done + 1, COPY_ENGINE), tile.index - 1)
-        for key in range(done * BLOCK, ready * BLOCK, LOOP_BLOCK):
-            products = tl.dot(q, load_rows(k_loop, tile, kv_head, key).T)
-            p, decay, row_max, row_sum = softmax_step(products, log2_scale, row_max, row_sum)
-            a = tl.dot(p.to(dtype), load_rows(u_loop, tile, head, key), a * decay[:, None])
+        steps = (ready - done) * (TILING.rows // TILING.step)
+        walk = flash.run(tile.start + done * TILING.rows, steps, TILING)
+        softmax = flash.accumulate(softmax, (queries,), keys, walk, log2_scale, TILING)
         done = ready
+    a, row_max, row_sum = flash.close_softmax(softmax, TILING)
 
-    p_previous = tl.zeros([BLOCK, BLOCK], dtype)
-    if tile.index > 0:
-        previous = tl.dot(q, load_rows(k_desc, tile, kv_head, first - BLOCK).T)
-        previous, fade, row_max, row_sum = softmax_step(previous, log2_scale, row_max, row_sum)
-        p_previous = previous.to(dtype)
-        a *= fade[:, None]
+    k_own = fetch_input(k, rows, ratio, TILING)
+    k_previous = fetch_input(k, previous(rows, TILING), ratio, TILING)
+    k_own, k_previous = flash.hold(k_own, TILING), flash.hold(k_previous, TILING)
+    products = pair_products(queries, k_previous, TILING)  # [rows, rows]
+    products = tl.where(tile.index > 0, products, -float("inf"))
+    row_max, row_sum = along(0, row_max, products, TILING), along(0, row_sum, products, TILING)
+    p, fade, row_max, row_sum = softmax_step(products, log2_scale, row_max, row_sum)
+    p_previous = flash.hold(p.to(dtype), TILING)
 
-    positions = first + tl.arange(0, BLOCK)
-    valid = positions < tile.length
-    rows = locate(tile, head, first, valid, tokens, heads)
-    beta = load_beta(beta_ptr, rows)
-    own = tl.dot(q, load_rows(k_desc, tile, kv_head, first).T)  # [BLOCK, BLOCK]
-    p_own, norm, lse, gate_logit = finish_softmax(own, log2_scale, valid, row_max, row_sum)
-    gate_logit = tl.where(gated != 0, gate_logit, float("inf"))
-    stats = stat_index(tile, head, tokens, heads) + positions
-    tl.store(lse_ptr + stats, lse, valid)
-    tl.store(gate_logit_ptr + stats, gate_logit, valid)
-    correction = invert(beta[:, None] * p_own, dtype)
-    p_own = p_own.to(dtype)
-    v = load_rows(v_desc, tile, kv_head, first)
+    products = pair_products(queries, k_own, TILING)
+    real = along(0, is_real(rows, TILING), products, TILING)
+    p, norm, lse, gate_logit = finish_softmax(products, log2_scale, real, row_max, row_sum, TILING)
+    strict = (along(0, beta, p, TILING)[:, None] * p).to(dtype)
+    p = flash.hold(p.to(dtype), TILING)
+    gate_logit = along(0, tl.where(gated != 0, gate_logit, float("inf")), a, TILING)
+    tl.store(by_head(lse_ptr, rows, TILING), along(0, lse, a, TILING), is_real(rows, TILING))
+    tl.store(by_head(gate_logit_ptr, rows, TILING), gate_logit, is_real(rows, TILING))
+    correction = invert(strict, dtype, TILING)  # [rows, rows]
+    values, correction = fetch_input(v, rows, ratio, TILING), flash.hold(correction, TILING)
+    a, values = a * along(0, fade, a, TILING)[:, None], flash.arrive(values, TILING)
 
-    if tile.index > 0:
-        wait_for(progress_ptr, tile.index, COPY_ENGINE)
-        a = tl.dot(p_previous, load_rows(u_desc, tile, head, first - BLOCK), a)
-    a *= norm[:, None]
-    u = solve(correction, tl.where(valid[:, None], v - beta[:, None] * a, 0.0)).to(dtype)
-    store_rows(u_ptr, rows, u, DIM)
+    wait_for(progress_ptr, tile.index, False)
+    a = product(p_previous, fetch_result(u_ptr, previous(rows, TILING), TILING), a, TILING)
+    a *= along(0, norm, a, TILING)[:, None]
+    u = solve(correction, values - beta[:, None] * a, dtype, TILING).to(dtype)
+    store_result(u_ptr, rows, u, TILING)
     publish(progress_ptr)
 
-    a = tl.dot(p_own, u, a)
-    gate, rest = gates(gate_logit)
-    store_rows(out_ptr, rows, rest[:, None] * a + gate[:, None] * u, DIM)
+    a = product(p, u, a, TILING)  # from the rounded u, or the backward's delta would not cancel
     if keep_a:
-        store_rows(a_ptr, rows, a, DIM)
+        store_result(a_ptr, rows, a, TILING)
+    gate, rest = gates(gate_logit)
+    store_result(out_ptr, rows, rest[:, None] * a + gate[:, None] * u, TILING)
 
 
 def forward(
@@ -133,20 +126,21 @@ def forward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Launch the forward pass. See `reference.forward`."""
     batch, tokens, heads, dim = q.shape
-    config = configs_for(dim)["forward"]
+    tiling = tilings_for(dim)["forward"]
     q, k, v = map(addressable, (q, k, v))
     out, u = q.new_empty(q.shape), q.new_empty(q.shape)
     a = q.new_empty(q.shape if keep_a else 0)
     lse, gate_logit = (q.new_empty(batch, heads, tokens, dtype=torch.float32) for _ in range(2))
-    schedule = Schedule(q, offsets, lengths)
-    tiles = schedule.tiles(config.block)
-    forward_kernel[(tiles.shape[0] * heads,)](
-        q_desc=describe(q, config.block),
-        k_desc=describe(k, config.block),
-        v_desc=describe(v, config.block),
-        u_desc=describe(u, config.block),
-        k_loop_desc=describe(k, config.loop_block) if config.loop_block != config.block else None,
-        u_loop_desc=describe(u, config.loop_block) if config.loop_block != config.block else None,
+    schedule = Schedule(q, offsets, lengths, forward=True)
+    tiles = schedule.tiles(tiling.rows)
+    forward_kernel(
+        len(tiles) * heads,
+        tiling,
+        q=view(q),
+        k=view(k),
+        v=view(v),
+        k_desc=flash.describe(k, tiling),
+        u_desc=flash.describe(u, tiling),
         beta_ptr=beta.contiguous(),
         out_ptr=out,
         u_ptr=u,
@@ -155,15 +149,13 @@ def forward(
         gate_logit_ptr=gate_logit,
         tiles_ptr=tiles,
         counters_ptr=schedule.counters(),
+        together=schedule.together("forward"),
         tokens=tokens,
         heads=heads,
         ratio=heads // k.shape[2],
-        log2_scale=scale * LOG2_E,
         gated=int(gated),
         keep_a=int(keep_a),
-        DIM=dim,
-        BLOCK_D=padded_dim(dim),
+        log2_scale=scale * LOG2_E,
         COPY_ENGINE=architecture() >= 90,
-        **config.launch_options(),
     )
     return out, u, a, lse, gate_logit

@@ -1,8 +1,7 @@
-"""How tiles of `[B,T,H,D]` tensors are read and written.
+"""Where a program's rows are in `[B,T,H,...]` tensors.
 
-Inputs come through tensor descriptors, which know nothing of sequences. A tile that crosses an
-end brings in foreign rows, NaN perhaps: mask them with `tl.where`, never by multiplying.
-Results are contiguous and go through masked pointers.
+Inputs may be views. Results are contiguous. Rows of other sequences, which may hold NaN, are read
+as zeros.
 """
 
 from typing import NamedTuple
@@ -10,76 +9,83 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from .._shared import flash
+from .._shared.triton_tools.addressing import View, row_pointers
 from .tiles import Tile
 
 
-@triton.jit
-def load_rows(
-    desc: tl.tensor_descriptor, tile: Tile, head: tl.tensor, first: tl.tensor
-) -> tl.tensor:
-    """Load one head's rows from position `first` of the tile's sequence on."""
-    rows = desc.load([tile.batch, head, tile.start + first, 0])
-    return rows.reshape(desc.block_shape[2], desc.block_shape[3])
-
-
 class Rows(NamedTuple):
-    """A run of one head's tokens in a contiguous `[B,T,H]`, or as rows of a `[B,T,H,D]`.
+    """A tile's worth of one head's tokens, from position `first` of a sequence on.
 
-    The 64-bit part of the address is a scalar, which keeps it out of the vector registers.
+    It holds only scalars, so that it takes no vector registers during a loop.
     """
 
-    base: tl.tensor  # int64
-    steps: tl.tensor  # int32 [BLOCK]
-    valid: tl.tensor  # bool [BLOCK]
+    tile: Tile
+    head: tl.tensor
+    first: tl.tensor
+    tokens: tl.tensor
+    heads: tl.tensor
 
 
 @triton.jit
-def locate(
-    tile: Tile,
-    head: tl.tensor,
-    first: tl.tensor,
-    valid: tl.tensor,
-    tokens: tl.tensor,
-    heads: tl.tensor,
-) -> Rows:
-    """Locate one head's tokens from position `first` of the tile's sequence on."""
-    base = (tile.batch.to(tl.int64) * tokens + tile.start + first) * heads + head
-    return Rows(base, tl.arange(0, valid.shape[0]) * heads, valid)
+def previous(rows: Rows, TILING: tl.constexpr) -> Rows:
+    return Rows(rows.tile, rows.head, rows.first - TILING.rows, rows.tokens, rows.heads)
 
 
 @triton.jit
-def stat_index(tile: Tile, head: tl.tensor, tokens: tl.tensor, heads: tl.tensor) -> tl.tensor:
-    """Index the sequence's first token in `[B,H,T]`, the layout of per-row statistics."""
-    return (tile.batch.to(tl.int64) * heads + head) * tokens + tile.start
+def is_real(rows: Rows, TILING: tl.constexpr) -> tl.tensor:
+    """Which rows are tokens of the sequence."""
+    positions = rows.first + flash.rows(TILING)
+    return (positions >= 0) & (positions < rows.tile.length)
 
 
 @triton.jit
-def load_beta(ptr: tl.tensor, rows: Rows) -> tl.tensor:
-    """Load from a contiguous `[B,T,H]` in fp32, with zeros for the rows not valid."""
-    return tl.load(ptr + rows.base + rows.steps, rows.valid, 0.0).to(tl.float32)
+def by_token(ptr: tl.tensor, rows: Rows, SIZE: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
+    """Point at the rows of a contiguous `[B,T,H,SIZE]`."""
+    token = rows.tile.batch.to(tl.int64) * rows.tokens + rows.tile.start + rows.first
+    return ptr + (token * rows.heads + rows.head) * SIZE + flash.rows(TILING) * (rows.heads * SIZE)
 
 
 @triton.jit
-def read_rows(ptr: tl.tensor, rows: Rows, DIM: tl.constexpr, BLOCK_D: tl.constexpr) -> tl.tensor:
-    """Load from a contiguous `[B,T,H,DIM]`, with zeros for the rows not valid."""
-    channels = tl.arange(0, BLOCK_D)[None, :]
-    pointers = ptr + rows.base * DIM + (rows.steps[:, None] * DIM + channels)
-    return tl.load(pointers, rows.valid[:, None] & (channels < DIM), 0.0)
+def by_head(ptr: tl.tensor, rows: Rows, TILING: tl.constexpr) -> tl.tensor:
+    """Point at the rows of a contiguous `[B,H,T]`."""
+    head = rows.tile.batch.to(tl.int64) * rows.heads + rows.head
+    return ptr + (head * rows.tokens + rows.tile.start + rows.first) + flash.rows(TILING)
 
 
 @triton.jit
-def store_rows(ptr: tl.tensor, rows: Rows, values: tl.tensor, DIM: tl.constexpr) -> None:
-    """Store to the valid rows of a contiguous `[B,T,H,DIM]`."""
-    channels = tl.arange(0, values.shape[1])[None, :]
-    pointers = ptr + rows.base * DIM + (rows.steps[:, None] * DIM + channels)
-    tl.store(pointers, values.to(ptr.dtype.element_ty), rows.valid[:, None] & (channels < DIM))
+def fetch_input(x: View, rows: Rows, ratio: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """`flash.fetch` from an input that has one head for every `ratio` of q's."""
+    token = rows.tile.start + rows.first + flash.rows(TILING)
+    pointers = row_pointers(x, rows.tile.batch, token, rows.head // ratio)
+    return flash.fetch(pointers, is_real(rows, TILING), TILING)
 
 
 @triton.jit
-def locate_padding(
-    tile: Tile, head: tl.tensor, tokens: tl.tensor, heads: tl.tensor, BLOCK: tl.constexpr
-) -> Rows:
-    """Locate the padding that this tile must zero."""
-    positions = tile.index * BLOCK + tl.arange(0, BLOCK)
-    is_padding = (positions >= tile.length) & (positions < tile.extent)
-    return locate(tile, head, tile.index * BLOCK, is_padding, tokens, heads)
+def fetch_result(ptr: tl.tensor, rows: Rows, TILING: tl.constexpr) -> tl.tensor:
+    return flash.fetch(by_token(ptr, rows, TILING.dim, TILING), is_real(rows, TILING), TILING)
+
+
+@triton.jit
+def store_result(ptr: tl.tensor, rows: Rows, values: tl.tensor, TILING: tl.constexpr) -> None:
+    flash.store(by_token(ptr, rows, TILING.dim, TILING), is_real(rows, TILING), values, TILING)
+
+
+@triton.jit
+def load_beta(ptr: tl.tensor, rows: Rows, TILING: tl.constexpr) -> tl.tensor:
+    return tl.load(by_token(ptr, rows, 1, TILING), is_real(rows, TILING), 0.0).to(tl.float32)
+
+
+@triton.jit
+def locate_padding(rows: Rows, TILING: tl.constexpr) -> tuple[Rows, tl.tensor]:
+    """The rows in which this tile must zero any padding, and which of them are."""
+    tile = rows.tile
+    rows = Rows(tile, rows.head, tile.index * TILING.rows, rows.tokens, rows.heads)
+    positions = rows.first + flash.rows(TILING)
+    return rows, (positions >= tile.length) & (positions < tile.extent)
+
+
+@triton.jit
+def zero_padding(ptr: tl.tensor, rows: Rows, TILING: tl.constexpr) -> None:
+    rows, is_padding = locate_padding(rows, TILING)
+    flash.store(by_token(ptr, rows, TILING.dim, TILING), is_padding, flash.zeros(TILING), TILING)
