@@ -1,6 +1,7 @@
 """`patch_dsa`, a thin call of `attn_kernels_transformers.patch`, which has more options."""
 
 import sys
+from importlib import import_module
 from pathlib import Path
 
 from torch import nn
@@ -15,3 +16,10 @@ def patch_dsa(model: nn.Module, indexer_loss_weight: float = 1.0) -> nn.Module:
     if is_patched(model):
         raise ValueError("model is already patched")
     return patch(model, indexer_loss_weight=indexer_loss_weight)
+
+
+def __getattr__(name: str) -> type:
+    """Released programs import these two from here. A copy of this file works without them."""
+    if name not in ("IndexerLosses", "PatchedAttention"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("patched_attention"), name)

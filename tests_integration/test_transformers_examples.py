@@ -28,6 +28,26 @@ def test_patch_dsa(model_type):
         patch_dsa(half)
 
 
+def test_the_layer_that_patch_dsa_offers_gives_the_stock_result_and_trains_its_indexer():
+    from patch_dsa import IndexerLosses, PatchedAttention
+
+    from mla_topk_kernels import causal_key_ranges
+
+    config = tiny_config("deepseek_v32", topk=8, layers=1, initializer_range=0.2)
+    model, seen = transformers.AutoModel.from_config(config), []
+    stock = model.layers[0].self_attn
+    stock.register_forward_hook(lambda _, __, *call: seen.extend(call), with_kwargs=True)
+    model(torch.randperm(60)[None], use_cache=False)
+    (call, (expected, *_)), layer = seen, PatchedAttention(stock)
+    inputs = call["hidden_states"], call["position_embeddings"], causal_key_ranges(60)
+    out, _ = layer(*inputs, IndexerLosses(1.0, gradient=1.0))
+    assert get_err_ratio(out, expected) < 1e-5
+    out.sum().backward()
+    assert stock.indexer.wk.weight.grad.any()
+    with pytest.raises(ValueError, match="keeps no cache"):
+        layer(*inputs, cache=transformers.DynamicCache())
+
+
 def test_finetuning_trains_saves_and_loads_into_the_stock_class(run_on_cpu):
     output = run_on_cpu(EXAMPLES / "finetune_dsa.py", "--steps=11", "--context=48")
     first, last = map(float, re.findall(r"loss (\S+),", output))
