@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 ROOT = Path(__file__).resolve().parents[3]
 sys.path.extend(map(str, [*ROOT.glob("*/*/src"), ROOT / "shared/src"]))
@@ -18,11 +19,13 @@ from attn_kernels_shared.figures import Row  # noqa: E402
 from attn_kernels_shared.runtime.card import peak_mib  # noqa: E402
 from attn_kernels_transformers import patch  # noqa: E402
 
-LENGTHS = [2**n for n in range(11, 18)]
+LENGTHS = [2**n for n in (11, 12, 13, 15, 17)]
+# Expanded, a cache of 128k has over 2^32 values in two stock models, and a run with it faulted.
+LONGEST_CACHE = 127 * 1024
 DEVICE, VOCAB, LAYERS = "cuda", 256, 2
 DENSE = {"intermediate_size": 128, "mlp_layer_types": ["dense"] * LAYERS}
 INDEXED = {"layer_types": ["indexed_attention"] * LAYERS}
-EXPERTS = {"moe_intermediate_size": 128, "num_experts_per_tok": 1}
+EXPERTS = {"moe_intermediate_size": 128, "num_experts_per_tok": 2}  # both, so none flips
 # The configs' defaults are the released sizes. All but the attention is made small.
 FAMILIES: dict[str, dict[str, Any]] = {
     "deepseek_v32": DENSE,
@@ -39,6 +42,8 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "qwen4_text": INDEXED | {"intermediate_size": 128},
     "qwen4_moe_text": INDEXED | EXPERTS | {"num_experts": 2},
 }
+# cuDNN's attention makes a new plan for each length, and so in each decoding step.
+WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 Step = Callable[[], object]
 
 
@@ -64,14 +69,18 @@ def attention(model: Any, ids: torch.Tensor, patched: Any) -> Step:
 
 
 def prefill(model: Any, ids: torch.Tensor, patched: Any) -> Step:
-    return torch.no_grad()(lambda: model.eval()(ids, use_cache=False))
+    model.eval()
+    return torch.no_grad()(lambda: model(ids, use_cache=False))
 
 
-def training(model: Any, ids: torch.Tensor, patched: Any) -> Step:
-    """Only the patched model trains its indexers too."""
+def training(model: Any, ids: torch.Tensor, patched: Any, weight: float | None = None) -> Step:
+    """The stock model cannot train its indexers. With a `weight`, the patched one does."""
+    model.train()
 
     def step() -> None:
-        model.train()(ids, use_cache=False).last_hidden_state.sum().backward()
+        if model is patched:
+            model.attn_kernels.indexer_loss_weight = weight
+        model(ids, use_cache=False).last_hidden_state.sum().backward()
         model.zero_grad()
 
     return step
@@ -80,39 +89,70 @@ def training(model: Any, ids: torch.Tensor, patched: Any) -> Step:
 def decoding(model: Any, ids: torch.Tensor, patched: Any) -> Step:
     """The patched model fills the cache, which the stock one has no room to do."""
     with torch.no_grad():
-        cache = patched.eval()(ids, use_cache=True).cache
+        cache = patched.eval()(ids[:, :LONGEST_CACHE], use_cache=True).cache
     model.eval()
     return torch.no_grad()(lambda: model(ids[:, :1], cache=cache))
+
+
+def without_cudnn(make_step: Callable[..., Step], *args: Any) -> Step:
+    return sdpa_kernel(WITHOUT_CUDNN)(make_step(*args))
 
 
 def fitting(make_step: Callable[[], Step]) -> tuple[Step, float] | None:
     """A step and its peak memory, or None if the card has too little."""
     try:
-        (step := make_step())()
-        return step, peak_mib(step)
+        return (step := make_step()), peak_mib(step)
     except torch.OutOfMemoryError:
         return None
+
+
+def from_idle(step: Step) -> Step:
+    """Otherwise the step before it, while it ran, would hide this one's time on the host."""
+    return lambda: (torch.cuda.synchronize(), step())
+
+
+def queued_ms(step: Step) -> float:
+    """A step's time on the GPU alone: the host issues it while other work runs."""
+    x = torch.zeros(2**14, 2**14, dtype=torch.bfloat16, device=DEVICE)
+    return bench.medians_ms(lambda: x @ x @ x @ x, step, budget_ms=1)[1]
 
 
 def compare(kind: Callable[..., Step], families: list[str]) -> Iterator[Row]:
     for model_type in families:
         models = both_models(model_type)
-        patched = models["patched"]
+        stock, patched = (partial(kind, x) for x in models.values())
+        makers = {"stock": stock, "no cuDNN": partial(without_cudnn, stock), "patched": patched}
+        if kind is training:
+            makers["with indexers"] = partial(patched, weight=1.0)
         for tokens in LENGTHS:
-            torch.cuda.empty_cache()
             ids = torch.randint(VOCAB, (1, tokens), device=DEVICE)
-            tried = {name: fitting(partial(kind, x, ids, patched)) for name, x in models.items()}
+            tried = {
+                name: fitting(partial(x, ids, models["patched"])) for name, x in makers.items()
+            }
             steps = {name: result for name, result in tried.items() if result is not None}
-            if not (models := {name: models[name] for name in steps}):
+            if not (makers := {name: makers[name] for name in steps}):
                 break
-            case = f"{model_type.removesuffix('_text')}, {tokens // 1024}k"
-            times = bench.medians_ms(*(step for step, _ in steps.values()))
-            for name, ms in zip(steps, times, strict=True):
-                yield {"case": case, "implementation": name, "ms": ms, "peak MiB": steps[name][1]}
+            times = bench.medians_ms(*(from_idle(x) for x, _ in steps.values()), budget_ms=100)
+            row: Row = {"case": f"{model_type.removesuffix('_text')}, {tokens // 1024}k"}
+            row |= {f"{name} ms": ms for name, ms in zip(steps, times, strict=True)}
+            if kind is decoding:
+                queued = [name for name in steps if name != "stock"]  # its plans outlast any queue
+                row |= {f"{name}, GPU ms": queued_ms(steps[name][0]) for name in queued}
+            yield row | {f"{name} MiB": peak for name, (_, peak) in steps.items()}
             del tried, steps
+        torch.cuda.empty_cache()
+
+
+def one_layer() -> Iterator[Row]:
+    for row in compare(attention, ["deepseek_v32"]):
+        for name in ("stock", "no cuDNN", "patched"):
+            if f"{name} ms" in row:
+                figures = {"ms": row[f"{name} ms"], "peak MiB": row[f"{name} MiB"]}
+                yield {"case": row["case"], "implementation": name, **figures}
 
 
 if __name__ == "__main__":
-    suites = {"attention": partial(compare, attention, ["deepseek_v32"])}
+    suites = {"attention": one_layer}
     suites |= {x.__name__: partial(compare, x, [*FAMILIES]) for x in (prefill, training, decoding)}
-    bench.main(__file__, suites, ("attention", "ms"), ["transformers", "triton", "tilelang"])
+    peers = ["transformers", "triton", "tilelang"]
+    bench.main(__file__, suites, ("attention", "ms"), peers, page="benchmarks/README.md")

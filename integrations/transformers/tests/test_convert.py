@@ -238,15 +238,3 @@ def test_a_sliding_window_is_refused_once_it_matters(name, cache):
         model.generate(text(1, 10), **options)
     model.config.sliding_window = None
     assert model.generate(text(1, 20), **options).shape == (1, 24)
-
-
-@pytest.mark.gpu
-@each(*METHODS)
-def test_on_the_kernels(name):
-    model, inputs = converted(name), padded()
-    expected = model(**inputs, labels=inputs["input_ids"]).loss.item()
-    model, inputs = model.cuda().bfloat16(), {key: x.cuda() for key, x in inputs.items()}
-    assert model(**inputs, labels=inputs["input_ids"]).loss.item() == pytest.approx(expected, 0.05)
-    for cache in (None, "static"):
-        model.generate(inputs["input_ids"], max_new_tokens=4, cache_implementation=cache)
-    assert all(grad.isfinite().all() for grad in train_step(model, **inputs)[1].values())

@@ -50,7 +50,8 @@ def test_ways_to_generate(name, way):
 @pytest.mark.parametrize("static", [False, True])
 @torch.no_grad()
 @pytest.mark.oldest_with_cache
-def test_continuing_in_steps_of_any_size(name, static):
+def test_continuing_in_steps_of_any_size(name, static, monkeypatch):
+    monkeypatch.setattr("attn_kernels_transformers.layout.COPIED", 0)  # as on a long cache
     model, (tokens, mask) = ours(name), padded(40).values()
     cache = StaticCache(model.config, 45) if static else DynamicCache(config=model.config)
     kept, positions = mask != 0, (mask.cumsum(1) - 1).clamp(min=0)

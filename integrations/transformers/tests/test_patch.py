@@ -140,23 +140,6 @@ def test_in_bfloat16(name, how, tmp_path):
     assert all(grad.isfinite().all() for grad in grads.values())
 
 
-@pytest.mark.gpu
-@each(*DSA)
-def test_on_the_kernels(name):
-    """The first step attends to every key. Later ones choose, so they are judged by the CPU's."""
-    stock, tokens = stock_model(name).cuda(), text(8, TOPK).cuda()
-    patched, exact = patch(copy.deepcopy(stock)), stock(tokens).logits
-    inputs = {key: x.cuda() for key, x in padded().items()}
-    on_cpu = train_step(patch(stock_model(name)), **{key: x.cpu() for key, x in inputs.items()})[0]
-    with torch.autocast("cuda", torch.bfloat16):
-        assert error(patched(tokens).logits, exact) < 2 * error(stock(tokens).logits, exact)
-        for cache in (None, "static"):
-            patched.generate(tokens, max_new_tokens=4, cache_implementation=cache)
-        output, grads = train_step(patched, **inputs)
-    assert output.loss.item() == pytest.approx(on_cpu.loss.item(), rel=0.05)
-    assert all(grad.isfinite().all() for grad in grads.values())
-
-
 def test_models_and_options_that_it_refuses(monkeypatch):
     model = stock_model("glm_moe_dsa")
     with pytest.raises(ValueError, match="got llama"):

@@ -12,6 +12,8 @@ from torch import Tensor
 
 from .forwards import Call
 
+COPIED = 2**16  # this many cached keys are copied sooner than the host picks some out
+
 
 class Layout(NamedTuple):
     """A call of B rows of T queries, each row with S places for keys."""
@@ -39,7 +41,7 @@ class Layout(NamedTuple):
         A few queries on a long cache get only their chosen keys, so that a step copies no more.
         """
         batch, width = keys[0].shape[:2]
-        if indices is None or not self.continues or indices.numel() >= batch * width:
+        if indices is None or not self.continues or batch * width <= max(indices.numel(), COPIED):
             return indices, self.ranges, *(self.by_rank(x).flatten(0, 1) for x in keys)
         queries, topk = indices.shape
         chosen = indices.view(batch, -1).clamp(0, width - 1).long()

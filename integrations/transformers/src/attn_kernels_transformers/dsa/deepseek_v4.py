@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb, compress_kv
 
@@ -60,8 +61,9 @@ def _window(layer: Any, layout: Layout, cache: Any) -> Tensor:
         first_query = cache.get_query_offset(layer.layer_idx) - dropped
     steps = partial(torch.arange, device=counts.device)
     since_first = steps(tokens)[:, None] - steps(layer.sliding_window)
-    kept = counts.diff() > 0
-    kept = kept[:, (kept.shape[1] - tokens + since_first).clamp(min=0)]
+    # Padded, because PyTorch 2.11's Inductor fails on a clamped index that reaches a `cat`.
+    kept = F.pad(counts.diff() > 0, (layer.sliding_window, 0))
+    kept = kept[:, kept.shape[1] - tokens + since_first]
     place = first_query + since_first
     return torch.where(kept & (place >= 0), place, -1)
 

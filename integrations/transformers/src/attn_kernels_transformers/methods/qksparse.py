@@ -40,7 +40,7 @@ def _on_own_keys(
 def _on_a_cache(
     layer: Any, q: Tensor, k: Tensor, v: Tensor, buckets: list[Tensor], layout: Layout
 ) -> Tensor:
-    """qksparse has no kernel for fewer queries than keys, so this is PyTorch's, under a mask."""
+    """PyTorch's attention under a mask, since each row of a transformers cache has its own end."""
     groups, rank = k.shape[2], torch.arange(k.shape[1], device=k.device)
     k_bucket = rearrange(buckets[1], "b s g -> b g 1 1 s")
 

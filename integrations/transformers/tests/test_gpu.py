@@ -1,0 +1,165 @@
+"""On the kernels: in bf16, our models err at most twice as much as they do in plain PyTorch."""
+
+import copy
+
+import peft
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from tiny import (
+    DSA,
+    METHODS,
+    VOCAB,
+    each,
+    error,
+    of_indexers,
+    ours,
+    packable,
+    padded,
+    text,
+    train_step,
+)
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+from attn_kernels_transformers import log_indexer_loss, patch, unpatch
+
+pytestmark = pytest.mark.gpu
+DEVICE = "cuda"
+
+
+def in_bf16(call, model, inputs, device=DEVICE):
+    model, inputs = copy.deepcopy(model).to(device), {k: x.to(device) for k, x in inputs.items()}
+    with torch.autocast(device, torch.bfloat16):
+        return call(model, **inputs)
+
+
+def with_ties(model):
+    """All keys then score zero, so rounding cannot change which are chosen."""
+    for weight in of_indexers(dict(model.named_parameters())).values():
+        weight.data.zero_()
+    return model
+
+
+def logits_and_gradients(model, **inputs):
+    output, grads = train_step(model, **inputs)
+    kept = inputs.get("attention_mask", inputs["input_ids"]) != 0
+    flat = torch.cat([x.flatten() for name, x in grads.items() if "indexer" not in name])
+    return output.logits[kept].float().cpu(), flat.cpu()
+
+
+def assert_accurate_step(model, baseline, inputs, device):
+    exact = logits_and_gradients(baseline, **inputs)
+    got = in_bf16(logits_and_gradients, model, inputs)
+    theirs = in_bf16(logits_and_gradients, baseline, inputs, device)
+    for x, y, truth in zip(got, theirs, exact, strict=True):
+        assert error(x, truth) < 2 * error(y, truth)
+
+
+def median_error(logits, exact):
+    """Rounding changes the choice of keys for some tokens."""
+    return ((logits.cpu() - exact).norm(dim=-1) / exact.norm(dim=-1)).median()
+
+
+@each(*DSA)
+def test_padded_and_packed_steps(name):
+    patched = with_ties(ours(name))
+    assert_accurate_step(patched, unpatch(copy.deepcopy(patched)), padded(), DEVICE)
+    if name != "deepseek_v4":
+        stock = with_ties(packable(name))
+        inputs = {
+            "input_ids": text(1, 41),
+            "position_ids": torch.cat([torch.arange(n) for n in (13, 7, 21)])[None],
+            "cu_seq_lens_q": torch.tensor([0, 13, 20, 41]).int(),
+        }
+        assert_accurate_step(patch(copy.deepcopy(stock)), stock, inputs, DEVICE)
+
+
+@each("dsa", "deltaformer")
+def test_converted_steps(name):
+    model = with_ties(ours(name))
+    assert_accurate_step(model, model, padded(), "cpu")
+
+
+@each("glm_moe_dsa", "deltaformer")
+def test_fsdp2_in_mixed_precision(name, tmp_path):
+    def gradients(model, device):
+        grads = train_step(model, **{key: x.to(device) for key, x in inputs.items()})[1].values()
+        whole = [x.full_tensor() if hasattr(x, "full_tensor") else x for x in grads]
+        return torch.cat([x.flatten() for x in whole]).float().cpu()
+
+    model, inputs = with_ties(ours(name)), padded()
+    exact, on_cpu = gradients(model, "cpu"), gradients(copy.deepcopy(model).bfloat16(), "cpu")
+    dist.init_process_group(init_method=(tmp_path / "store").as_uri(), rank=0, world_size=1)
+    try:
+        for module in (*model.to(DEVICE).get_decoder().layers, model):
+            fully_shard(module, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+        assert error(gradients(model, DEVICE), exact) < 2 * error(on_cpu, exact)
+    finally:
+        dist.destroy_process_group()
+
+
+@each("deepseek_v32", "deepseek_v4", "qwen4")
+def test_the_warm_up_trains_the_indexers(name):
+    def gradients(model, **inputs):
+        grads = of_indexers(train_step(model, **inputs)[1])
+        return torch.cat([x.flatten() for x in grads.values()]).cpu()
+
+    model, inputs = patch(ours(name), stage="warmup"), padded()
+    exact = gradients(model, **inputs)
+    got, on_cpu = (in_bf16(gradients, model, inputs, device) for device in (DEVICE, "cpu"))
+    assert error(got, exact) < 2 * error(on_cpu, exact)
+
+
+@each(*DSA, *METHODS)
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@torch.no_grad()
+def test_generating(name, cache, monkeypatch):
+    """transformers compiles the steps on a static cache. Its tokens are judged by one long call."""
+    if cache == "static":
+        monkeypatch.setattr("attn_kernels_transformers.layout.COPIED", 0)  # as on a long cache
+    model, mask = ours(name), torch.ones(4, 22, dtype=torch.long)
+    mask[0, :7] = 0
+    if name == "qwen4_moe":  # with fp32 weights, its default experts cannot be captured
+        model.set_experts_implementation("batched_mm")
+
+    def generate(model, **inputs):
+        details = {"output_logits": True, "return_dict_in_generate": True, "max_new_tokens": 10}
+        return model.generate(**inputs, **details, cache_implementation=cache)
+
+    def at_once(model, **inputs):
+        return model(**inputs, use_cache=False).logits[:, 12:]
+
+    output = in_bf16(generate, model, {"input_ids": text(4, 13), "attention_mask": mask[:, :13]})
+    whole = {
+        "input_ids": output.sequences[:, :-1].cpu(),
+        "attention_mask": mask,
+        "position_ids": (mask.cumsum(1) - 1).clamp(min=0),
+    }
+    exact, on_cpu = at_once(model, **whole), in_bf16(at_once, model, whole, "cpu")
+    assert median_error(torch.stack(output.logits, 1), exact) < 2 * median_error(on_cpu, exact)
+
+
+@each("glm_moe_dsa", "qwen4", *METHODS)
+def test_trainer_with_adapters_and_checkpointing(name, tmp_path):
+    rows = [{"input_ids": x, "labels": x} for x in (torch.arange(160) % VOCAB + 1).view(8, 20)]
+    adapters = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        use_cpu=DEVICE == "cpu",
+        bf16=True,
+        max_steps=10,
+        logging_steps=1,
+        learning_rate=0.02,
+        per_device_train_batch_size=4,
+        gradient_accumulation_steps=2,
+        activation_checkpointing=True,
+        save_strategy="no",
+    )
+    model = peft.get_peft_model(ours(name), adapters)
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+    log_indexer_loss(trainer)
+    trainer.train()
+    first, *_, last = trainer.state.log_history[:10]
+    assert last["loss"] < first["loss"] - 0.5
+    assert ("indexer_loss" in last) == (name in (*DSA, "dsa"))
