@@ -24,6 +24,7 @@ if __name__ == "__main__":
         "context": dsa_step.context_parallel,
         "model": whole_model.training_steps,
         "scaling": every_op.scaling,
+        "modes": every_op.modes,
         "host": every_op.host_times,
     }
     bench.main(

@@ -1,4 +1,4 @@
-"""Every op at ten times its usual length, at a tiny size, and on its first call."""
+"""Every op at ten times its length, in its other modes, at a tiny size, and when first called."""
 
 import os
 import subprocess
@@ -7,7 +7,9 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
+from importlib import import_module
 from typing import NamedTuple
 
 import torch
@@ -19,7 +21,7 @@ import mla_topk_kernels as mla
 import mosaic_kernels as mosaic
 import qksparse_kernels as qksparse
 from attn_kernels_shared.dev import bench
-from attn_kernels_shared.dev.testing import capture
+from attn_kernels_shared.dev.testing import capture, deterministic
 from attn_kernels_shared.figures import Row
 from mosaic_kernels.testing import random_blocks
 
@@ -66,6 +68,30 @@ def decode(tokens: int) -> Call:
 def grouped(op: Callable[..., Tensor], labels: int, tokens: int) -> Call:
     ids = torch.randint(labels, (2, 1, tokens, 48), dtype=torch.int32, device="cuda").unbind()
     return Call(lambda *x: op(*x, *ids), list(randn(3, 1, tokens, 48, 64)), tokens**2)
+
+
+def hashed_step(tokens: int) -> Call:
+    q_bucket, k_bucket = (torch.randint(16, (4, n, 48), device="cuda").int() for n in (1, tokens))
+    cache, keys = qksparse.QKSparseCache(tokens + 1024), randn(4, tokens, 48, 64)
+    qksparse.hash_sparse_attn(keys, keys, keys, k_bucket, k_bucket, cache=cache)
+    op = partial(qksparse.hash_sparse_attn, q_bucket=q_bucket, k_bucket=q_bucket, cache=cache)
+    return Call(op, list(randn(3, 4, 1, 48, 64)), tokens, False)
+
+
+def paged(name: str, tokens: int) -> Call:
+    """64 queries, each on a request of its own in an FP8 cache."""
+    table = torch.randperm(tokens, device="cuda").int().view(64, -1)  # of pages of 64
+    every = torch.arange(64 * tokens, device="cuda")
+    cache = every.new_empty(tokens, 64, 656 if name == "attend" else 132, dtype=torch.uint8)
+    if name == "attend":
+        mla.write_latents(cache, randn(len(every), 576), every)
+        slots = torch.randint(len(every), (64, TOPK), device="cuda").int()
+        return Call(
+            lambda q: mla.sparse_mla_decode(q, cache, slots)[0], [randn(64, 64, 576)], 1, False
+        )
+    indexer.write_keys(cache, randn(len(every), 128), every)
+    inputs = [randn(64, 64, 128), randn(64, 64), cache, table, table.new_full((64,), tokens)]
+    return Call(lambda *x: indexer.indexer_topk_decode(*x, TOPK)[0], inputs, tokens, False)
 
 
 def lsh(tokens: int) -> Call:
@@ -138,6 +164,7 @@ OPS: dict[str, tuple[Callable[[int], Call], int]] = {
     "deltaformer_decode": (decode, 8192),
     "qk_sparse_attn": (partial(grouped, qksparse.qk_sparse_attn, 2), 16384),
     "hash_sparse_attn": (partial(grouped, qksparse.hash_sparse_attn, 16), 16384),
+    "hash_sparse_attn, a cached step": (hashed_step, 16384),
     "lsh_buckets": (lsh, 16384),
     "mosaic_sparse_attn": (partial(blocks, False), 49152),
     "mosaic_attn_func": (partial(blocks, True), 49152),
@@ -147,6 +174,8 @@ OPS: dict[str, tuple[Callable[[int], Call], int]] = {
     "dense_attention_target": (partial(latent, "dense"), 8192),
     "topk_attn": (partial(per_head, "attend"), 8192),
     "topk_attn_target": (partial(per_head, "target"), 8192),
+    "sparse_mla_decode": (partial(paged, "attend"), 8192),
+    "indexer_topk_decode": (partial(paged, "select"), 8192),
     "indexer_topk": (partial(index, "topk"), 8192),
     "quantize_fp8": (partial(index, "quantize"), 8192),
     "indexer_kl_loss": (partial(index, "loss"), 8192),
@@ -173,6 +202,35 @@ def scaling() -> Iterator[Row]:
             "peak MiB": mib,
             "peak MiB at 10·T": long_mib,
         }
+
+
+def modes() -> Iterator[Row]:
+    """Beside each usual time, that in deterministic mode and that with a 99 KiB card's tiles."""
+    settings = {"ms": nullcontext, "deterministic": _repeating, "as sm_86": _as_sm_86}
+    for name, (make, tokens) in OPS.items():
+        row: Row = {"case": name}
+        whole = make(tokens).whole()
+        for column, setting in settings.items():
+            with setting():
+                row[column] = bench.median_ms(whole, budget_ms=30)
+        yield row
+
+
+@contextmanager
+def _repeating() -> Iterator[None]:
+    """Deterministic mode, without PyTorch's filling of every new tensor."""
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    with deterministic():
+        yield
+
+
+@contextmanager
+def _as_sm_86() -> Iterator[None]:
+    with ExitStack() as stack:
+        for package in (deltaformer, indexer, mla, mosaic, qksparse):
+            own = import_module(f"{package.__name__}._shared.dev.testing")
+            stack.enter_context(own.acting_as(86))
+        yield
 
 
 def _burst_us(call: Callable[[], object]) -> float:

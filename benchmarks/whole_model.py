@@ -15,6 +15,13 @@ from attn_kernels_shared.figures import Row
 LAYERS, WIDTH, HEADS, VOCABULARY, STEP_TOKENS = 12, 768, 12, 50304, 32768
 
 
+class Cudnn(Dense):
+    """On the fastest of PyTorch's kernels, whatever its default is."""
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return bench.sdpa(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+
+
 class WithoutAttention(Dense):
     """The projections alone: what the step would take if attention were free."""
 
@@ -23,7 +30,7 @@ class WithoutAttention(Dense):
 
 
 COMPARED: dict[str, Method] = {
-    "dense": Dense,
+    "dense": Cudnn,
     "QK-sparse, 30% dropped": partial(QKSparse, drop_rate=0.3),
     "QK-sparse, 70% dropped": partial(QKSparse, drop_rate=0.7),
     "hash, 16 buckets": partial(Hash, n_buckets=16),
