@@ -21,7 +21,7 @@ from attn_kernels_transformers import patch  # noqa: E402
 
 LENGTHS = [2**n for n in (11, 12, 13, 15, 17)]
 # Expanded, a cache of 128k has over 2^32 values in two stock models, and a run with it faulted.
-LONGEST_CACHE = 127 * 1024
+LONGEST_STOCK_CACHE = 127 * 1024
 DEVICE, VOCAB, LAYERS = "cuda", 256, 2
 DENSE = {"intermediate_size": 128, "mlp_layer_types": ["dense"] * LAYERS}
 INDEXED = {"layer_types": ["indexed_attention"] * LAYERS}
@@ -88,8 +88,9 @@ def training(model: Any, ids: torch.Tensor, patched: Any, weight: float | None =
 
 def decoding(model: Any, ids: torch.Tensor, patched: Any) -> Step:
     """The patched model fills the cache, which the stock one has no room to do."""
+    prompt = ids if model is patched else ids[:, :LONGEST_STOCK_CACHE]
     with torch.no_grad():
-        cache = patched.eval()(ids[:, :LONGEST_CACHE], use_cache=True).cache
+        cache = patched.eval()(prompt, use_cache=True).cache
     model.eval()
     return torch.no_grad()(lambda: model(ids[:, :1], cache=cache))
 
