@@ -6,6 +6,7 @@ import torch
 
 from mosaic_kernels import attn_topk, block_means, mosaic_attn_func, reference
 from mosaic_kernels._shared.dev.testing import assert_op_accurate, deterministic, nan_filled_buffers
+from mosaic_kernels._shared.runtime.dispatch import interpreting
 from mosaic_kernels.testing import (
     assert_mixture_matches_definition,
     make_inputs,
@@ -94,6 +95,8 @@ def test_ragged_windows_alone(device, dtype, weights):
 
 def test_equal_blocks_tie(device):
     q, k = (torch.randn(1, blocks, 2, 64, device=device) for blocks in (301, 1))
+    if interpreting():  # its dot is NumPy's, which rounds equal columns apart on some CPUs
+        q, k = (8 * q).round(), (8 * k).round()
     assert (attn_topk(q, k.expand_as(q), 4).cpu() == torch.arange(4)).all()
 
 
