@@ -7,6 +7,10 @@ from pathlib import Path
 
 import nox
 
+HAS_GPU = shutil.which("nvidia-smi") is not None
+
+nox.needs_version = ">=2026.8.10"
+nox.options.allow_parallel = not HAS_GPU  # a GPU's tests and timings need the whole card
 nox.options.reuse_venv = "yes"
 nox.options.default_venv_backend = "venv"
 
@@ -48,7 +52,7 @@ def requirements(*extras: str) -> list[str]:
 
 def with_another(session: nox.Session, release: str, *options: str) -> dict[str, str]:
     """The variables under which Python imports this release instead of the session's own."""
-    folder = session.cache_dir.resolve() / f"{release}-{sys.implementation.cache_tag}"
+    folder = Path(session.virtualenv.location, release)
     if not folder.exists():
         session.install(*options, f"--target={folder}", release)
     return {"PYTHONPATH": str(folder)}
@@ -115,7 +119,7 @@ for _project in ROOT / "shared", *PACKAGES:
 def test_transformers(session: nox.Session) -> None:
     """Test the transformers integration, installed from its wheel, with its oldest versions too."""
     install_wheel(session, TRANSFORMERS, "test", TORCH)
-    if shutil.which("nvidia-smi"):  # the CPU path needs no compiler
+    if HAS_GPU:  # the CPU path needs no compiler
         session.install(*requirements("nvcc"))
     session.install("--force-reinstall", "--no-deps", *map(str, PACKAGES))
     pytest(session, TRANSFORMERS / "tests")
@@ -137,9 +141,7 @@ def test_integration(session: nox.Session) -> None:
 def demo(session: nox.Session) -> None:
     """Train a small model. Its options follow `--`, such as `-- --method hash`."""
     needs = requirements("demo")
-    if not (
-        shutil.which("nvidia-smi") and {"dsa", "all"} & {x.split("=")[-1] for x in session.posargs}
-    ):
+    if not (HAS_GPU and {"dsa", "all"} & {x.split("=")[-1] for x in session.posargs}):
         needs = [x for x in needs if not x.startswith(("tilelang", "apache-tvm"))]  # DSA's kernels
     session.install(*needs)
     session.chdir(session.invoked_from)  # where a relative FILE was meant
