@@ -18,6 +18,11 @@ decode = pytest.importorskip("dsa_indexer_kernels.decode.kernels")
 compiling = pytest.importorskip("dsa_indexer_kernels._shared.dev.compiling")
 tilelang_tools = pytest.importorskip("dsa_indexer_kernels._shared.gathering.compiling")
 
+# The Triton kernels alone are compiled again with an older Triton, which need not wait for nvcc.
+each_compiler = pytest.mark.parametrize(
+    "nvcc", [False, pytest.param(True, marks=pytest.mark.tilelang)], ids=["triton", "both"]
+)
+
 
 def launch_all(tokens, heads, dim, topk, fp8):
     q, weights, k = make_inputs(tokens, heads, dim, dtype=torch.bfloat16)
@@ -33,6 +38,7 @@ def launch_all(tokens, heads, dim, topk, fp8):
 
 
 @pytest.mark.compiles
+@each_compiler
 @pytest.mark.parametrize(
     ("arch", "heads", "dim", "topk"),
     [
@@ -42,10 +48,13 @@ def launch_all(tokens, heads, dim, topk, fp8):
         *[(x, 128, 256, 8192) for x in (89, 120)],
     ],
 )
-def test_every_kernel_compiles_and_fits(arch, heads, dim, topk):
-    if not tilelang_tools.has_compiler():
+def test_every_kernel_compiles_and_fits(arch, heads, dim, topk, nvcc):
+    if nvcc and not tilelang_tools.has_compiler():
         pytest.skip("needs nvcc")
-    with tilelang_tools.compile_only(arch) as sizes, compiling.compile_only(arch) as compiled:
+    with (
+        tilelang_tools.compile_only(arch, nvcc) as sizes,
+        compiling.compile_only(arch) as compiled,
+    ):
         launch_all(4, heads, dim, topk, fp8=True)
         with deterministic():
             launch_all(4, heads, dim, topk, fp8=False)
@@ -71,15 +80,19 @@ def launch_decode(tokens, pages, topk, fp8=True, heads=64, dim=128):
 
 
 @pytest.mark.compiles
+@each_compiler
 @pytest.mark.parametrize(
     ("arch", "heads", "dim"),
     [(90, 64, 128), (80, 64, 128), (100, 16, 128), *[(x, 128, 256) for x in (86, 89, 120)]],
 )
-def test_the_decoding_kernels_compile_and_fit(arch, heads, dim, monkeypatch):
-    if not tilelang_tools.has_compiler():
+def test_the_decoding_kernels_compile_and_fit(arch, heads, dim, nvcc, monkeypatch):
+    if nvcc and not tilelang_tools.has_compiler():
         pytest.skip("needs nvcc")
     monkeypatch.setattr(decode.config, "select_parts", lambda *sizes: 3)
-    with tilelang_tools.compile_only(arch) as sizes, compiling.compile_only(arch) as compiled:
+    with (
+        tilelang_tools.compile_only(arch, nvcc) as sizes,
+        compiling.compile_only(arch) as compiled,
+    ):
         for fp8 in (False, True):
             launch_decode(2, 4, 8, fp8, heads, dim)
     assert (len(sizes), len(compiled)) == (2, 4)

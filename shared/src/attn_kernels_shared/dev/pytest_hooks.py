@@ -22,6 +22,7 @@ __all__ = [
     "dtype",
     "kernel_device",
     "pytest_configure",
+    "pytest_itemcollected",
     "pytest_make_collect_report",
     "pytest_runtest_makereport",
     "pytest_runtest_setup",
@@ -55,6 +56,13 @@ def pytest_configure(config: pytest.Config) -> None:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # for children, whose threads would spin
 
 
+def pytest_itemcollected(item: pytest.Item) -> None:
+    """Older Tritons compile for two architectures: Hopper, and one with the least shared memory."""
+    callspec = getattr(item, "callspec", None)
+    if callspec and callspec.params.get("arch", 90) not in (86, 90):
+        item.add_marker("newest")
+
+
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu") and (interpreting() or not torch.cuda.is_available()):
         pytest.skip("needs a CUDA GPU")
@@ -85,12 +93,7 @@ def device(request: pytest.FixtureRequest) -> str:
     return str(request.param)
 
 
-@pytest.fixture(
-    params=[
-        pytest.param(arch, marks=[] if arch in (86, 90) else [pytest.mark.newest])
-        for arch in SHARED_MEMORY_LIMIT
-    ]
-)
+@pytest.fixture(params=list(SHARED_MEMORY_LIMIT))
 def arch(request: pytest.FixtureRequest) -> int:
     """Each architecture that the kernels are compiled for."""
     return int(request.param)
