@@ -100,7 +100,7 @@ def test_ragged_padding_takes_no_part(make, device, mask_dtype, values):
 
 
 @pytest.mark.parametrize("offset_dtype", [torch.int32, torch.int64])
-@pytest.mark.parametrize("on_cpu", [False, True])
+@pytest.mark.parametrize("on_cpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_ragged_packing(make, device, offset_dtype, on_cpu):
     inputs, grad_out = make(1, 480, 4, 64, kv_heads=2)
     offsets = torch.tensor([0, 0, 1, 65, 65, 270, 400], dtype=offset_dtype)
