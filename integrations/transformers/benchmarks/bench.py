@@ -20,8 +20,6 @@ from attn_kernels_shared.runtime.card import peak_mib  # noqa: E402
 from attn_kernels_transformers import patch  # noqa: E402
 
 LENGTHS = [2**n for n in (11, 12, 13, 15, 17)]
-# Expanded, a cache of 128k has over 2^32 values in two stock models, and a run with it faulted.
-LONGEST_STOCK_CACHE = 127 * 1024
 DEVICE, VOCAB, LAYERS = "cuda", 256, 2
 DENSE = {"intermediate_size": 128, "mlp_layer_types": ["dense"] * LAYERS}
 INDEXED = {"layer_types": ["indexed_attention"] * LAYERS}
@@ -44,6 +42,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 # cuDNN's attention makes a new plan for each length, and so in each decoding step.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+STOCK = "stock", "no cuDNN"
 Step = Callable[[], object]
 
 
@@ -88,15 +87,23 @@ def training(model: Any, ids: torch.Tensor, patched: Any, weight: float | None =
 
 def decoding(model: Any, ids: torch.Tensor, patched: Any) -> Step:
     """The patched model fills the cache, which the stock one has no room to do."""
-    prompt = ids if model is patched else ids[:, :LONGEST_STOCK_CACHE]
     with torch.no_grad():
-        cache = patched.eval()(prompt, use_cache=True).cache
+        cache = patched.eval()(ids, use_cache=True).cache
     model.eval()
     return torch.no_grad()(lambda: model(ids[:, :1], cache=cache))
 
 
 def without_cudnn(make_step: Callable[..., Step], *args: Any) -> Step:
     return sdpa_kernel(WITHOUT_CUDNN)(make_step(*args))
+
+
+def overflows(stock: Any, tokens: int) -> bool:
+    """Whether PyTorch's memory-efficient attention would read outside the expanded latents.
+
+    It finds a token's values by multiplying its position and their stride in int32.
+    """
+    strides = [x.kv_b_proj.out_features for x in stock.modules() if hasattr(x, "kv_b_proj")]
+    return any(tokens * stride >= 2**31 for stride in strides)
 
 
 def fitting(make_step: Callable[[], Step]) -> tuple[Step, float] | None:
@@ -127,6 +134,8 @@ def compare(kind: Callable[..., Step], families: list[str]) -> Iterator[Row]:
             makers["with indexers"] = partial(patched, weight=1.0)
         for tokens in LENGTHS:
             ids = torch.randint(VOCAB, (1, tokens), device=DEVICE)
+            if overflows(models["stock"], tokens):
+                makers = {name: x for name, x in makers.items() if name not in STOCK}
             tried = {
                 name: fitting(partial(x, ids, models["patched"])) for name, x in makers.items()
             }
@@ -146,7 +155,7 @@ def compare(kind: Callable[..., Step], families: list[str]) -> Iterator[Row]:
 
 def one_layer() -> Iterator[Row]:
     for row in compare(attention, ["deepseek_v32"]):
-        for name in ("stock", "no cuDNN", "patched"):
+        for name in (*STOCK, "patched"):
             if f"{name} ms" in row:
                 figures = {"ms": row[f"{name} ms"], "peak MiB": row[f"{name} MiB"]}
                 yield {"case": row["case"], "implementation": name, **figures}
