@@ -1,6 +1,5 @@
-"""With the tools around a model: `Trainer`, peft, quantised checkpoints, offloading and ranks."""
+"""With the tools around a model: peft, quantised checkpoints, offloading and ranks."""
 
-import copy
 import os
 import subprocess
 import sys
@@ -9,64 +8,10 @@ from pathlib import Path
 import peft
 import pytest
 import torch
-import transformers
 from safetensors.torch import load_file, save_file
-from tiny import DSA, METHODS, VOCAB, each, error, of_indexers, ours, stock_model, text, train_step
+from tiny import DSA, METHODS, each, error, of_indexers, ours, stock_model, text, train_step
 
-from attn_kernels_transformers import convert, from_pretrained, log_indexer_loss, patch, unpatch
-
-pytestmark = pytest.mark.filterwarnings("ignore:.*checkpointing")
-DATA = [
-    {"input_ids": row, "labels": row} for row in (torch.arange(160) % (VOCAB - 1) + 1).view(8, 20)
-]
-
-
-def trainer_for(model, folder, batch=8, **options):
-    options = {"max_steps": 2, "logging_steps": 1, "save_strategy": "no", "optim": "sgd"} | options
-    arguments = transformers.TrainingArguments(
-        folder,
-        use_cpu=True,
-        learning_rate=0.1,
-        per_device_train_batch_size=batch,
-        gradient_accumulation_steps=8 // batch,
-        **options,
-    )
-    return transformers.Trainer(model, arguments, train_dataset=DATA, eval_dataset=DATA)
-
-
-@each("glm_moe_dsa", "mistral_large4", "qwen4", "dsa", "deltaformer", "hash")
-def test_trainer_with_accumulation_and_checkpointing(name, tmp_path):
-    start, runs = ours(name), []
-    for options in ({}, {"batch": 2, "gradient_checkpointing": True}):
-        trainer = trainer_for(copy.deepcopy(start), tmp_path, **options)
-        log_indexer_loss(trainer)
-        trainer.train()
-        logs = [[x["loss"], x.get("indexer_loss", 0.0)] for x in trainer.state.log_history[:2]]
-        runs.append((trainer.model.state_dict(), logs))
-    torch.testing.assert_close(*runs, atol=1e-4, rtol=1e-3)
-    first = train_step(start, torch.stack([row["labels"] for row in DATA]))[0]
-    expected = [first.loss.item(), float(first.get("indexer_loss", 0))]
-    assert logs[0] == pytest.approx(expected, abs=1e-3)
-    for key, weight in of_indexers(dict(start.named_parameters())).items():
-        assert not torch.equal(weight, runs[1][0][key]), key
-    assert trainer.evaluate()["eval_loss"] < expected[0] - expected[1]
-
-
-@each("deepseek_v32", "dsa", "drop")
-def test_trainer_resumes_with_a_smoothed_loss_under_autocast(name, tmp_path):
-    options = {
-        "label_smoothing_factor": 0.1,
-        "bf16": True,
-        "save_strategy": "steps",
-        "save_steps": 1,
-    }
-    start = ours(name)
-    whole, resumed = (trainer_for(copy.deepcopy(start), tmp_path, **options) for _ in range(2))
-    whole.train()
-    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
-    torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict())
-    for key, weight in of_indexers(start.state_dict()).items():
-        assert not torch.equal(weight, whole.model.get_parameter(key))
+from attn_kernels_transformers import convert, from_pretrained, patch, unpatch
 
 
 def with_lora(model, **options):

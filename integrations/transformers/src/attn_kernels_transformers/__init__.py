@@ -2,9 +2,9 @@
 
 from .converting import convert, from_pretrained
 from .patching import indexer_parameters, is_patched, patch, unpatch
-from .trainer import log_indexer_loss
+from .trainer import log_indexer_loss, scale_indexer_loss
 
-__version__ = "0.1.1"
+__version__ = "0.2.0"
 
 __all__ = [
     "convert",
@@ -13,5 +13,6 @@ __all__ = [
     "is_patched",
     "log_indexer_loss",
     "patch",
+    "scale_indexer_loss",
     "unpatch",
 ]

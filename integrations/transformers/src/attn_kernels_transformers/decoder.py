@@ -31,6 +31,7 @@ class Plan:
     """How a decoder is run. It is the decoder's `attn_kernels`. Subclasses hold what differs."""
 
     hides_mask = not COUNTS_TOKENS  # whether the stock decoder would build a `[T,S]` mask
+    loss_factor: float | None = None  # what a trainer multiplies a batch's mean loss by, if known
 
     def __init__(self, first_layer: int = 0, covered: int = 0) -> None:
         self.first_layer = first_layer  # the first of ours
@@ -148,7 +149,7 @@ def _step(decoder: Any, call: Call, report: _Report) -> Step:
     losses, generates = None, continues or (cache is not None and not torch.is_grad_enabled())
     if decoder.training and plan.indexer_loss_weight is not None and not generates:
         weight = plan.indexer_loss_weight / layout.kept.sum().clamp(min=1).float()
-        losses = IndexerLosses(weight * report.share_on(weight.device))
+        losses = IndexerLosses(plan, weight, report.share_on(weight.device))
     is_dense = plan.stage == "warmup" or (layout.longest <= plan.covered and not continues)
     return Step(layout, is_dense, losses)
 

@@ -6,11 +6,24 @@ its layer's output instead, and is sent the gradient that the total got, which i
 the backward reaches that layer.
 """
 
+import warnings
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from transformers.utils import is_accelerate_available
+
+
+def _losses_are_scaled() -> bool:
+    """Whether accelerate, which `Trainer` runs on, is accumulating gradients or scaling fp16's."""
+    if not is_accelerate_available():
+        return False
+    from accelerate.state import AcceleratorState, GradientState, is_initialized
+
+    return is_initialized() and (
+        not GradientState().sync_gradients or AcceleratorState().mixed_precision == "fp16"
+    )
 
 
 class IndexerLosses:
@@ -20,8 +33,10 @@ class IndexerLosses:
     graphs, whose backward would keep the `gradient` that there was when they were traced.
     """
 
-    def __init__(self, weight: Tensor) -> None:
-        self.weight = weight  # of each layer's sum over tokens
+    def __init__(self, plan: Any, weight: Tensor, share: Tensor | float) -> None:
+        self.plan = plan
+        self.weight = weight  # of each layer's sum over tokens, in a batch that stands alone
+        self.share = share  # the batch's, of those whose gradients are accumulated
         self.values: dict[int, Tensor] = {}
         self.gradient: Tensor | float = 0.0
         self.is_totalled = False
@@ -41,6 +56,19 @@ class IndexerLosses:
         """Return the decoder's last hidden state, to be used in its place, and the total."""
         values, self.values, self.is_totalled = self.values, {}, True
         return _Total.apply(hidden, sum(x.to(hidden.device) for x in values.values()), self)
+
+    def implied_gradient(self) -> Tensor:
+        """The gradient of the layers' sum, in a backward that does not come through the total."""
+        if self.plan.loss_factor is not None:
+            return self.weight * self.plan.loss_factor
+        if _losses_are_scaled():
+            warnings.warn(
+                "the loss lacks indexer_loss, so the indexers' gradient misses the factor of "
+                "gradient accumulation or of the fp16 scaler: add output.indexer_loss to it, or "
+                "call attn_kernels_transformers.scale_indexer_loss(trainer)",
+                stacklevel=1,
+            )
+        return self.weight * self.share
 
 
 class _Hang(torch.autograd.Function):
@@ -64,11 +92,12 @@ class _Total(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, summed: Tensor, losses: IndexerLosses) -> Any:
-        ctx.losses, ctx.weight = losses, losses.weight.to(summed)
+        ctx.losses, ctx.weight = losses, (losses.weight * losses.share).to(summed)
         ctx.set_materialize_grads(False)
         return hidden.clone(), summed * ctx.weight
 
     @staticmethod
     def backward(ctx: Any, grad_hidden: Tensor | None, grad: Tensor | None) -> Any:
-        ctx.losses.gradient = ctx.weight if grad is None else grad * ctx.weight
-        return grad_hidden, ctx.losses.gradient, None
+        losses, weight = ctx.losses, ctx.weight
+        losses.gradient = losses.implied_gradient().to(weight) if grad is None else grad * weight
+        return grad_hidden, losses.gradient, None

@@ -1,4 +1,4 @@
-"""The indexers' loss in `Trainer`'s logs."""
+"""The indexers' loss in a `Trainer`: in its logs, and beside a loss that lacks it."""
 
 from typing import Any
 
@@ -9,7 +9,13 @@ from transformers import TrainerCallback
 from .decoder import decoder_of
 
 
-class _IndexerLossCallback(TrainerCallback):
+def _plan_of(trainer: Any) -> Any:
+    if (decoder := decoder_of(trainer.model)) is None:
+        raise ValueError("the trainer's model must be patched or converted first")
+    return decoder.attn_kernels
+
+
+class _Logging(TrainerCallback):
     def __init__(self, plan: Any, accelerator: Any) -> None:
         self.plan, self.accelerator = plan, accelerator
         self.values: list[Tensor] = []
@@ -34,7 +40,31 @@ def log_indexer_loss(trainer: Any) -> None:
     Raises:
         ValueError: If the trainer's model is neither patched nor converted.
     """
-    if (decoder := decoder_of(trainer.model)) is None:
-        raise ValueError("the trainer's model must be patched or converted first")
-    callback = _IndexerLossCallback(decoder.attn_kernels, trainer.accelerator)
+    callback = _Logging(_plan_of(trainer), trainer.accelerator)
     trainer.callback_handler.callbacks.insert(0, callback)  # before those that write the logs out
+
+
+class _Scaling(TrainerCallback):
+    def __init__(self, trainer: Any) -> None:
+        self.plan, self.trainer = _plan_of(trainer), trainer
+
+    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        scaler = self.trainer.accelerator.scaler
+        scale = 1.0 if scaler is None else scaler.get_scale()
+        self.plan.loss_factor = scale / self.trainer.current_gradient_accumulation_steps
+
+    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+        self.plan.loss_factor = None
+
+
+def scale_indexer_loss(trainer: Any) -> None:
+    """Train the indexers at the right scale under a `Trainer` whose loss is not the model's.
+
+    TRL's trainers, label smoothing and `compute_loss_func` leave `indexer_loss` out. The indexers
+    still learn from it, and with this call their gradient is the mean over the accumulated batches,
+    and has the factor of PyTorch's fp16 scaler. It changes nothing where the loss is the model's.
+
+    Raises:
+        ValueError: If the trainer's model is neither patched nor converted.
+    """
+    trainer.add_callback(_Scaling(trainer))
