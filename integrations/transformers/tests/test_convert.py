@@ -168,6 +168,13 @@ def test_without_this_package_it_does_not_load(tmp_path):
     assert "attn_kernels_llama" in child.stderr
 
 
+def test_its_config_declares_no_remote_code(tmp_path):
+    """TRL asks, before it loads a model by its path."""
+    converted("drop").save_pretrained(tmp_path)
+    assert transformers.AutoConfig.from_pretrained(tmp_path).auto_map == {}
+    assert "auto_map" not in json.loads((tmp_path / "config.json").read_text("utf-8"))
+
+
 def test_the_stage_is_saved(tmp_path):
     model, tokens = patch(converted("dsa"), stage="warmup", indexer_loss_weight=0.5), text(1, 30)
     model.save_pretrained(tmp_path)

@@ -6,6 +6,7 @@ Each has a model type of its own, so that nothing takes a saved one for the mode
 import inspect
 from functools import partial
 from importlib import import_module
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -70,6 +71,9 @@ def apply_method(model: Any, name: str, method: Any) -> None:
 
 
 class _ConvertedConfig:
+    # TRL reads it for any architecture that is not in transformers. Empty, it means no remote code.
+    auto_map: Any = MappingProxyType({})
+
     def to_diff_dict(self) -> dict[str, Any]:
         saved = super().to_diff_dict()  # type: ignore[misc]
         return saved | {"hidden_act": saved["hidden_act"].removesuffix(_NOTICE) + _NOTICE}
