@@ -3,7 +3,7 @@
 import pytest
 import torch
 from tiny import DSA, METHODS, converted, each, error, ours, packable, padded, stock_model, text
-from transformers import DynamicCache, StaticCache
+from transformers import ContinuousBatchingConfig, DynamicCache, StaticCache
 
 from attn_kernels_transformers import patch, unpatch
 
@@ -163,6 +163,12 @@ def test_the_dense_models_cache_is_refused(name):
     cache = stock_model("llama")(text(1, 5)).cache
     with pytest.raises(ValueError, match="filled by a model that was not converted"):
         converted(name)(text(1, 1), cache=cache)
+
+
+def test_continuous_batching_is_refused():
+    sizes = ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=64)
+    with pytest.raises(TypeError, match="generate_batch"):
+        converted("hash").generate_batch([[1, 2, 3]], continuous_batching_config=sizes)
 
 
 def test_calls_on_a_cache_that_it_refuses():

@@ -75,7 +75,10 @@ def _check_options(decoder: Any, call: Call) -> None:
     if (cache := call.get("cache")) is not None:
         require_counts("without use_cache=False, this model")
         if not isinstance(cache, Cache):
-            raise TypeError(f"cache must be a transformers Cache, got {type(cache).__name__}")
+            raise TypeError(
+                f"cache must be a transformers Cache, got {type(cache).__name__}. Continuous "
+                "batching (generate_batch) has a cache of its own, and is not supported"
+            )
 
 
 def _wants_cache(decoder: Any, call: Call) -> bool:
