@@ -103,6 +103,26 @@ def test_ragged_neighbours_that_share_keys(heads):
     assert_matches_definition(x._replace(indices=indices), key_ranges=ranges)
 
 
+@pytest.mark.parametrize(("heads", "swept"), [(3, False), (16, True), (20, False), (32, True)])
+def test_ragged_teams(heads, swept, monkeypatch):
+    """Neighbours share the backward's tiles, unless a sequence ends or one of them has no key."""
+    if swept:
+        monkeypatch.setattr("mla_topk_kernels._shared.gathering.sweep.CACHED_BYTES", 0)
+    x, ranges = make(47, heads, 300, keys=70000), last_queries(47, 70000)
+    x.indices[12:24] = x.indices[12]
+    x.indices[torch.rand(47, 300) < 0.2] = -1
+    x.indices[5] = -1
+    ranges[9, 1], ranges[30:] = 33000, ranges[30:] + torch.tensor([77, 0], device="cuda")
+    ranges[26] = 0
+    clean = assert_matches_definition(x, key_ranges=ranges)
+    x.q[26] = x.grad_out[26] = x.grad_out[5] = torch.nan
+    assert torch.equal(step(x, key_ranges=ranges)[2], clean["grad_q"])
+
+    probe = torch.empty_like(clean["mass"], requires_grad=True)
+    sparse_mla(*x[:3], key_ranges=ranges, target_probe=probe)[0].sum().backward()
+    assert torch.equal(probe.grad, clean["mass"])
+
+
 @pytest.mark.parametrize("heads", [16, 64, 128])
 def test_repeats_agree(heads):
     x = make(1500, heads, 700)
@@ -147,6 +167,6 @@ def test_a_gpu_other_than_the_current_one():
 
 def test_sanitizer_finds_no_bad_access(sanitize):
     assert "ERROR SUMMARY: 0 errors" in sanitize(
-        "mla_|plan_tiles|sort_indices|topk_|write_latents|"
+        "mla_|plan_tiles|(sort|unite)_indices|topk_|write_latents|"
         "(mark|arrange|list|prepare|round|mass|pick|gather_.*|decode|merge|backward|add_shares)_kernel"
     )

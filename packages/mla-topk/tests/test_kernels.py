@@ -60,7 +60,7 @@ def test_every_kernel_compiles_and_fits(compiler_log, arch, heads, dim, dim_v):
         compiling.compile_only(arch) as compiled,
     ):
         launch_all(4, heads, 8, dim, dim_v)
-        assert len(shared_bytes) + len(compiled) == 4
+        assert len(shared_bytes) + len(compiled) == 4 + (heads == 32)  # which makes teams
         if dim == 576:
             with deterministic():
                 launch_all(4, heads, 8, dim, dim_v)

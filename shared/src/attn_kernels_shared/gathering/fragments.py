@@ -3,14 +3,16 @@
 import tilelang.language as T
 from torch import Tensor
 
-from .loads import Buffer, Expr, thread_in_group
+from .loads import Buffer, Expr, heads_end, thread_in_group
 
 
-def store(x: Buffer, token: Expr, first_head: Expr, channel: int, values: Buffer) -> Expr:
+def store(
+    x: Buffer, token: Expr, first_head: Expr, channel: int, values: Buffer, end_head: Expr = None
+) -> Expr:
     """Store a `[64 heads, channels]` accumulator into `[T,H,channels]`, from `channel` on."""
     name = f"fragments::store<{values.shape[1]}, {x.shape[2]}>"
     corner = T.access_ptr(x[T.int64(token), first_head, channel], "w")
-    return T.call_extern("void", name, corner, values.data, x.shape[1] - first_head)
+    return T.call_extern("void", name, corner, values.data, heads_end(x, end_head) - first_head)
 
 
 def rescale(values: Buffer, factors: Buffer) -> Expr:

@@ -88,6 +88,11 @@ def split_item(item: Expr, heads: Expr, block: int) -> tuple[Expr, Expr]:
     return token, first_head
 
 
+def heads_end(x: Buffer, end_head: Expr | None) -> Expr:
+    """Where a token's heads end. An `end_head` past H runs on into those of the next tokens."""
+    return x.shape[1] if end_head is None else end_head
+
+
 def index_at(indices: Buffer, token: Expr, slot: Expr) -> Expr:
     """The index in a slot, or -1 past the row's end."""
     topk = indices.shape[1]
@@ -155,7 +160,13 @@ def share_rows(tile_rows: Buffer, stage: Expr, rows: Buffer) -> None:
 
 @T.macro
 def load_heads(
-    shared: Buffer, x: Buffer, token: Expr, first_head: Expr, count: int = 0, first_row: Expr = 0
+    shared: Buffer,
+    x: Buffer,
+    token: Expr,
+    first_head: Expr,
+    count: int = 0,
+    first_row: Expr = 0,
+    end_head: Expr = None,
 ) -> None:
     """Start copying one token's heads, from `first_head` on, out of `[T,H,channels]`.
 
@@ -169,11 +180,11 @@ def load_heads(
                 shared[row, column],
                 x[T.int64(token), head, column],
                 x.shape[2].value // CHUNK,
-                head < x.shape[1],
+                head < heads_end(x, end_head),
             )
         if x.shape[2] % CHUNK != 0:
             channel = whole * CHUNK + column
-            valid = T.And(head < x.shape[1], channel < x.shape[2])
+            valid = T.And(head < heads_end(x, end_head), channel < x.shape[2])
             copy_chunks(shared[row, channel], x[T.int64(token), head, channel], 1, valid)
 
 

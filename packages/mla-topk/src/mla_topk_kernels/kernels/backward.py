@@ -10,7 +10,7 @@ from .._shared.gathering.loads import TILE
 from .._shared.gathering.plan import make_plan
 from .._shared.gathering.shares import add_in_order, share_dtype
 from .._shared.runtime.sizes import ceil_div, padded_dim
-from . import config
+from . import config, teams
 from .backward_hopper import HEADS, backward_hopper_kernel
 from .backward_portable import Saved, backward_kernel
 from .target import target
@@ -33,7 +33,8 @@ def backward(
     on_hopper = config.fits_hopper_kernels(gpu, dim, dim_v)
     at_once = HEADS if on_hopper else config.narrow_heads(gpu, heads)
     ordered = torch.are_deterministic_algorithms_enabled()
-    adds_mass, blocks = with_mass and not ordered, ceil_div(heads, at_once)
+    team = config.team_size(heads, indices.shape[1], len(kv)) if on_hopper and not ordered else 1
+    adds_mass, blocks = with_mass and not ordered and team == 1, ceil_div(heads, at_once)
 
     saved = Saved(*map(packed, (q, out, lse, grad_out, grad_lse)))
     kv, indices = packed(kv), rows_packed(indices)
@@ -42,19 +43,21 @@ def backward(
         lse.new_zeros(kv.shape),
         lse.new_zeros(tokens if adds_mass else 1, indices.shape[1]),
     )
-    if in_step := on_hopper and not ordered and sweep.sweeps(kv, indices):
-        indices, slots = sweep.sort_rows(indices, key_ranges, with_mass)
-    plan, clock = make_plan(indices, key_ranges, len(kv), gpu), sweep.new_clock(q, in_step)
+    in_step, lists = on_hopper and not ordered and sweep.sweeps(kv, indices), indices
+    if in_step and team == 1:
+        lists, slots = sweep.sort_rows(indices, key_ranges, with_mass)
+    plan, clock = make_plan(lists, key_ranges, len(kv), gpu), sweep.new_clock(q, in_step)
+    if team > 1:
+        lists, plan = teams.unite(indices, plan, team)
 
     def launch(part: slice, grad_kv: Tensor) -> None:
         own = Saved(*(x[part] for x in saved))
         if on_hopper:
             options = dtype_name(q), dim, adds_mass, dtype_name(grad_kv) if ordered else None
-            kernel = tools.build(backward_hopper_kernel, gpu, *options, own_barriers=True)
-            inputs = own.q, kv, indices[part], plan[part], *own[1:]
-            kernel(
-                *inputs, grad_q[part], grad_kv, delta[part], mass, clock, gpu.multiprocessors, scale
-            )
+            kernel = tools.build(backward_hopper_kernel, gpu, *options, team > 1, own_barriers=True)
+            inputs = own.q, kv, lists[part], plan[part], *own[1:]
+            results = grad_q[part], grad_kv, delta[part], mass
+            kernel(*inputs, *results, clock, gpu.multiprocessors, team, scale)
             return
         backward_kernel[(len(own.q) * blocks,)](
             saved=own,
@@ -86,7 +89,7 @@ def backward(
         launch(slice(None), sums)
     if not with_mass:
         mass = mass.new_empty(0)
-    elif ordered:
+    elif not adds_mass:
         mass = target(q, kv, indices, key_ranges, lse, scale, normalize=False)
     elif in_step:
         mass = torch.empty_like(mass).scatter_(1, slots, mass)

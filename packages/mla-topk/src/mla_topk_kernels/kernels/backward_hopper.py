@@ -3,8 +3,8 @@
     grad_scores = scale·P ∘ (grad_out·vᵀ - delta)
     grad_q = grad_scores·kv        grad_kv += grad_scoresᵀ·q + Pᵀ·grad_out
 
-One program owns one query and 64 heads. Its time is set by how fast L2 can add into grad_kv, so
-one warp group does nothing else, and is kept a tile behind the others:
+One program owns 64 heads: of one query, or of several (see `teams`). Its time is set by how fast L2
+can add into grad_kv, so one warp group does nothing else, and is kept a tile behind the others:
 
     scorer      computes P and grad_scores, as [slots, heads], and grad_q's first 256 channels
     loader      gathers the kv tile, and computes the rest of grad_q
@@ -14,6 +14,7 @@ Shared memory holds q, grad_out and a single tile. Summing two programs' shares 
 first would not help: it halves the adds, but as many bytes leave each multiprocessor.
 """
 
+from functools import partial
 from typing import Any
 
 import tilelang.language as T
@@ -35,6 +36,7 @@ from .._shared.gathering.loads import (
     swizzle,
     thread_in_group,
 )
+from . import teams
 from .primitives import LOG2_E, add_mass, compute_delta, log2_lse
 
 HEADS = 64
@@ -89,8 +91,13 @@ def _scatter_tile(
     send(pieces[1], channels[-1], 0)
 
 
-def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool, shares: str | None) -> Any:
-    """Given the dtype of `shares`, it stores those in the place of adding to grad_kv."""
+def backward_hopper_kernel(
+    dtype: str, dim: int, with_mass: bool, shares: str | None, in_teams: bool
+) -> Any:
+    """Given the dtype of `shares`, it stores those in the place of adding to grad_kv.
+
+    `in_teams`, it takes the results of `teams.unite` for its indices and its plan.
+    """
     sig = Signature(dtype, dim, _VALUES)
 
     @T.prim_func
@@ -109,6 +116,7 @@ def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool, shares: str | 
         mass: T.Tensor((T.dynamic("mass_rows"), sig.topk), "float32"),
         clock: sig.clock,
         wave: T.int32,
+        team_size: T.int32,
         scale: T.float32,
     ) -> None:
         items = sig.tokens * T.ceildiv(sig.heads, HEADS)
@@ -121,6 +129,7 @@ def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool, shares: str | 
             tile_rows = T.alloc_shared((2, TILE), "int32")
             row_lse = T.alloc_shared((HEADS,), "float32")
             row_delta = T.alloc_shared((HEADS,), "float32")
+            row_bit = T.alloc_shared((HEADS,), "int32")
             swizzle(queries, upstream, keys, p_shared, grad_shared)
 
             heads_ready = T.alloc_barrier(2 * GROUP)
@@ -128,22 +137,31 @@ def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool, shares: str | 
             grad_ready, grad_free = T.alloc_barrier(GROUP), T.alloc_barrier(GROUP)
 
             # Backwards, so that the longest rows start first.
-            token, first_head = split_item(items - 1 - program, sig.heads, HEADS)
-            first_tile = plan[token, 2]
+            if in_teams:
+                token = teams.token_of(items - 1 - program, sig.tokens, team_size)
+                first_head, end_head, first_tile = 0, plan[token, 0] * sig.heads, 0
+            else:
+                token, first_head = split_item(items - 1 - program, sig.heads, HEADS)
+                end_head, first_tile = sig.heads, plan[token, 2]
             tiles = plan[token, 3] - first_tile
 
-            if T.get_thread_binding() < GROUP:
+            if in_teams and end_head == 0:  # the team's leader serves this query
+                if T.get_thread_binding() < GROUP:
+                    sweep.finish(clock)
+
+            elif T.get_thread_binding() < GROUP:
                 T.set_max_nreg(200, 1)
                 left = T.alloc_fragment((HEADS, _HALF), "float32")
                 product = T.alloc_fragment((TILE, HEADS), "float32")
                 rounded = T.alloc_fragment((TILE, HEADS), dtype)
-                load_heads(queries, q, token, first_head)
-                load_heads(upstream, grad_out, token, first_head)
+                load_heads(queries, q, token, first_head, end_head=end_head)
+                load_heads(upstream, grad_out, token, first_head, end_head=end_head)
                 T.cp_async_barrier_noinc(heads_ready[0])
                 if thread_in_group() < HEADS:
-                    row_lse[thread_in_group()] = log2_lse(
-                        lse, token, first_head + thread_in_group()
-                    )
+                    head = first_head + thread_in_group()
+                    row_lse[thread_in_group()] = log2_lse(lse, token, head, end_head)
+                    if in_teams:
+                        row_bit[thread_in_group()] = teams.bit_of(head, sig.heads)
                 T.barrier_arrive(heads_ready)
                 T.clear(left)
                 T.barrier_wait(heads_ready, 0)
@@ -154,8 +172,9 @@ def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool, shares: str | 
                     T.wait_wgmma(0)
                     T.warpgroup_fence_operand(product, num_regs=32)
                     for s, h in T.Parallel(TILE, HEADS):
+                        entry = tile_rows[tile & 1, s]
                         product[s, h] = T.Select(
-                            tile_rows[tile & 1, s] < 0,
+                            entry & row_bit[h] == 0 if in_teams else entry < 0,
                             0.0,
                             T.exp2(product[s, h] * (scale * LOG2_E) - row_lse[h]),
                         )
@@ -178,27 +197,31 @@ def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool, shares: str | 
                     T.wait_wgmma(0)
                     T.warpgroup_fence_operand(left, num_regs=128)
                     T.barrier_arrive(keys_free)
-                fragments.store(grad_q, token, first_head, 0, left)
+                fragments.store(grad_q, token, first_head, 0, left, end_head)
 
             elif T.get_thread_binding() < 2 * GROUP:
                 T.set_max_nreg(192, 1)
                 right = T.alloc_fragment((HEADS, _HALF), "float32")
                 rest = T.alloc_fragment((HEADS, CHUNK), "float32")
                 rows = T.alloc_local((4,), "int32")
-                start, visible = plan[token, 0], plan[token, 1]
-                read_indices(rows, indices, token, first_tile)
+                start, visible, length = plan[token, 0], plan[token, 1], plan[token, 2]
+                read = partial(teams.read_entries, length=length) if in_teams else read_indices
+                read(rows, indices, token, first_tile)
                 T.clear(right)
                 if dim > _VALUES:
                     T.clear(rest)
                 sweep.wait_for_wave(clock, program, wave, visible, dim)
                 for tile in T.serial(tiles):
-                    resolve_rows(rows, rows, start, visible)
+                    if not in_teams:
+                        resolve_rows(rows, rows, start, visible)
                     T.barrier_wait(keys_free, (tile + 1) & 1)
                     share_rows(tile_rows, tile & 1, rows)
                     T.barrier_arrive(keys_ready)
+                    if in_teams:
+                        teams.keep_rows(rows)
                     gather(keys, 0, kv, rows, 0, dim // CHUNK)
                     T.cp_async_barrier_noinc(keys_ready[0])
-                    read_indices(rows, indices, token, first_tile + tile + 1)
+                    read(rows, indices, token, first_tile + tile + 1)
 
                     T.barrier_wait(grad_ready, tile & 1)
                     T.wgmma_gemm(grad_shared, keys[0, :, _HALF:_VALUES], right, transpose_A=True)
@@ -210,9 +233,9 @@ def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool, shares: str | 
                         T.warpgroup_fence_operand(rest, num_regs=32)
                     T.barrier_arrive(keys_free)
                 sweep.finish(clock)
-                fragments.store(grad_q, token, first_head, _HALF, right)
+                fragments.store(grad_q, token, first_head, _HALF, right, end_head)
                 if dim > _VALUES:
-                    fragments.store(grad_q, token, first_head, _VALUES, rest)
+                    fragments.store(grad_q, token, first_head, _VALUES, rest, end_head)
 
             else:
                 T.set_max_nreg(112, 0)
@@ -221,9 +244,8 @@ def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool, shares: str | 
                 even = T.alloc_fragment((TILE, _PIECE), "float32")
                 odd = T.alloc_fragment((TILE, _PIECE), "float32")
                 targets = T.alloc_local((4,), "int32")
-                compute_delta(
-                    row_delta, delta, out, grad_out, grad_lse, token, first_head, tiles > 0
-                )
+                own_heads = token, first_head, end_head
+                compute_delta(row_delta, delta, out, grad_out, grad_lse, *own_heads, tiles > 0)
                 T.barrier_arrive(grad_free)  # the first one also says that delta is there
                 for tile in T.serial(tiles):
                     T.barrier_wait(grad_ready, tile & 1)
@@ -235,6 +257,8 @@ def backward_hopper_kernel(dtype: str, dim: int, with_mass: bool, shares: str | 
                             slot = (first_tile + tile) * TILE + fragments.scatter_row(i)
                             own = (items - 1 - program) * sig.topk + slot
                             targets[i] = T.Select(targets[i] < 0, -1, own)
+                    if in_teams:
+                        teams.keep_rows(targets)
                     T.barrier_arrive(grad_free)
                     _scatter_tile(
                         grad_kv, targets, grad_scores, queries, p, upstream, (even, odd), not shares

@@ -6,6 +6,7 @@ from .._shared.gathering.compiling import Gpu
 from .._shared.gathering.loads import CHUNK, padded
 
 MOST_LINED_UP = 2048  # the longest rows that a program can match against their neighbours
+MOST_MEMBERS = 4  # of a team, in Hopper's backward
 
 
 class TargetConfig(NamedTuple):
@@ -23,6 +24,15 @@ class HopperTargetConfig(NamedTuple):
 def fits_hopper_kernels(gpu: Gpu, dim: int, dim_v: int) -> bool:
     """Whether the warp-specialised kernels take these sizes."""
     return gpu.wgmma and dim_v == 512 and dim in (512, 576)
+
+
+def team_size(heads: int, topk: int, keys: int) -> int:
+    """How many queries share a program of Hopper's backward. See `teams`.
+
+    Their unions are a copy of the indices, so dense rows, which may be one expanded row, stay out.
+    """
+    fits = topk <= 8192 and keys < 2 ** (31 - MOST_MEMBERS)
+    return max(1, min(MOST_MEMBERS, 64 // heads)) if fits else 1
 
 
 def fits_hopper_target(gpu: Gpu, heads: int, topk: int, dim: int) -> bool:

@@ -4,15 +4,16 @@ import math
 
 import tilelang.language as T
 
-from .._shared.gathering.loads import CHUNK, TILE, Buffer, Expr, padded, thread_in_group
+from .._shared.gathering.loads import CHUNK, TILE, Buffer, Expr, heads_end, padded, thread_in_group
 
 LOG2_E = math.log2(math.e)
 NO_SCORE = -1e30  # the maximum of no scores: finite, so that subtracting it from itself is no NaN
 
 
-def log2_lse(lse: Buffer, token: Expr, head: Expr) -> Expr:
+def log2_lse(lse: Buffer, token: Expr, head: Expr, end_head: Expr = None) -> Expr:
     """lse in base 2. It is +inf, which gives probabilities of 0, for an absent or empty head."""
-    value = T.if_then_else(head < lse.shape[1], lse[T.int64(token), head], -T.infinity("float32"))
+    present = head < heads_end(lse, end_head)
+    value = T.if_then_else(present, lse[T.int64(token), head], -T.infinity("float32"))
     return T.if_then_else(value == -T.infinity("float32"), T.infinity("float32"), value * LOG2_E)
 
 
@@ -66,6 +67,7 @@ def compute_delta(
     grad_lse: Buffer,
     token: Expr,
     first_head: Expr,
+    end_head: Expr,
     has_keys: Expr,
 ) -> None:
     """delta = grad_out·out - grad_lse for a block of heads, with eight lanes to a head."""
@@ -73,7 +75,7 @@ def compute_delta(
     total = T.alloc_var("float32")
     for i in T.serial(delta_shared.shape[0] // 16):
         row = 16 * i + thread_in_group() // 8
-        head = T.min(first_head + row, out.shape[1] - 1)
+        head = T.min(first_head + row, end_head - 1)
         total = 0.0
         for chunk in T.unroll(padded(out.shape[2]) // CHUNK):
             channel = chunk * CHUNK + thread_in_group() % 8 * 8
@@ -89,7 +91,7 @@ def compute_delta(
         total = T.if_then_else(has_keys, total, 0.0) - grad_lse[T.int64(token), head]
         if thread_in_group() % 8 == 0:
             delta_shared[row] = total
-            if first_head + row < out.shape[1]:
+            if first_head + row < end_head:
                 delta[T.int64(token), head] = total
 
 
