@@ -52,7 +52,9 @@ def compile_only(arch: int) -> Iterator[list[Compiled]]:
                 f"{name}: Triton 3.6 compiles a tuple of descriptors, but cannot launch"
             )
         kernel = launch(function, *args, **{**kwargs, "warmup": True})
-        compiled.append(Compiled(kernel.name, kernel.hash, kernel.metadata.shared, kernel.asm))
+        static = re.findall(r"\.shared \.align \d+ \.b8 \w+\[(\d+)\]", kernel.asm["ptx"])
+        shared_bytes = kernel.metadata.shared + sum(map(int, static))
+        compiled.append(Compiled(kernel.name, kernel.hash, shared_bytes, kernel.asm))
 
     absent_gpu = SimpleNamespace(
         get_current_device=lambda: f"sm_{arch}",

@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ..references.score import Scoring
 from ..triton_tools.softmax import LN_2
-from . import ring
+from . import ring, staging
 from .mask import apply_mask, fetch_mask, needs_mask, zero_masked
 from .queries import Queries, load_queries, open_queries, refill_queries
 from .registers import finite, product_layout
@@ -161,6 +161,9 @@ def _in_gluon(
     exchange = ring.room(TILING.rows, TILING.step, v.dtype)
     if TILING.groups > 1:
         p_exchange = ring.room(TILING.rows, TILING.step, v.dtype)
+    STAGED: tl.constexpr = TILING.tail_dim > 0 and not TILING.ordered
+    if STAGED:
+        staged = staging.allocate(4 * TILING.step * (TILING.width + TILING.tail_width))
     ring.publish()
 
     for step in range(walk.steps):
@@ -217,7 +220,8 @@ def _in_gluon(
             add_to_sums(queries.sums_ptr + row * TILING.width, grad_q, TILING)
             running, grad_v = warpgroup_mma_wait(0, [running, grad_v])
             grad_k = (running,)
-        elif TILING.tail_dim:  # the tail goes first, so that p is freed before the rest needs room
+        elif STAGED:  # the tail goes first, so that p is freed before the rest needs registers
+            staging.wait()
             p = ring.as_operand(p.to(v.dtype), grad_v)
             grad_v = warpgroup_mma(p, grad_out, grad_v, is_async=True)
             exchanged.store(grad_scores.to(v.dtype))
@@ -226,11 +230,12 @@ def _in_gluon(
             grad_v, p = warpgroup_mma_wait(1, [grad_v, p])
             grad_q = _start_grad_q(exchanged, keys[0], TILING)
             grad_q_tail = warpgroup_mma_wait(1, [grad_q_tail])
-            add_to_sums(queries.tail_sums_ptr + row * TILING.tail_width, grad_q_tail, TILING)
+            tail_ptr = queries.tail_sums_ptr + row * TILING.tail_width
+            staging.add(tail_ptr, grad_q_tail, staged + 4 * TILING.step * TILING.width, TILING)
             running = warpgroup_mma(exchanged, q[0], grad_k[0], is_async=True)
             running_tail = warpgroup_mma(exchanged, q[1], grad_k[1], is_async=True)
             grad_q = warpgroup_mma_wait(2, [grad_q])
-            add_to_sums(queries.sums_ptr + row * TILING.width, grad_q, TILING)
+            staging.add(queries.sums_ptr + row * TILING.width, grad_q, staged, TILING)
             grad_k = warpgroup_mma_wait(0, [running, running_tail])
         else:
             p = ring.as_operand(p.to(v.dtype), grad_v)
@@ -244,5 +249,7 @@ def _in_gluon(
             add_to_sums(queries.sums_ptr + row * TILING.width, grad_q, TILING)
             running, grad_scores = warpgroup_mma_wait(0, [running, grad_scores])
             grad_k = (running,)
+    if STAGED:
+        staging.wait()
     ring.close_barriers(filled, TILING)
     return grad_k, grad_v

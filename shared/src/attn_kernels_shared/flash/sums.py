@@ -40,17 +40,25 @@ def _patch_layout(down: int, across: int, warps: int) -> Any:
 
 
 @triton.jit
-def add_to_sums(ptr: tl.tensor, tile: tl.tensor, TILING: tl.constexpr) -> None:
-    """Add a tile at `ptr`, which must point at a row whose number is a multiple of 16."""
+def by_patch(tile: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """Flatten an accumulator in the order of the sums. No value leaves its thread."""
     down: tl.constexpr = tile.shape[0] // 16
     across: tl.constexpr = tile.shape[1] // 8
-    patches = tile.reshape(down, 2, 8, across, 4, 2).permute(0, 3, 2, 4, 1, 5)
+    flat = tile.reshape(down, 2, 8, across, 4, 2).permute(0, 3, 2, 4, 1, 5).reshape(tile.numel)
     if TILING.gluon:
         layout: tl.constexpr = _patch_layout(down, across, TILING.warps)
-        flat = gl.convert_layout(patches.reshape(tile.numel), layout, assert_trivial=True)
-        gl.atomic_add(ptr + gl.arange(0, tile.numel, layout), flat, sem="relaxed")
+        flat = gl.convert_layout(flat, layout, assert_trivial=True)
+    return flat
+
+
+@triton.jit
+def add_to_sums(ptr: tl.tensor, tile: tl.tensor, TILING: tl.constexpr) -> None:
+    """Add a tile at `ptr`, which must point at a row whose number is a multiple of 16."""
+    flat = by_patch(tile, TILING)
+    if TILING.gluon:
+        gl.atomic_add(ptr + gl.arange(0, tile.numel, flat.type.layout), flat, sem="relaxed")
     else:
-        tl.atomic_add(ptr + tl.arange(0, tile.numel), patches.reshape(tile.numel), sem="relaxed")
+        tl.atomic_add(ptr + tl.arange(0, tile.numel), flat, sem="relaxed")
 
 
 @triton.jit
