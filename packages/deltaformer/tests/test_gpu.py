@@ -54,6 +54,14 @@ def test_repeats_are_identical_and_heads_independent(shape):
     assert_identical([x[last] for x in expected[0]], alone)
 
 
+@pytest.mark.parametrize("rise", [30, 70, 200])
+def test_scores_that_rise_far_above_the_first_tiles(rise):
+    """The forward keeps its first shift, and takes the walk again if that is too low."""
+    (q, k, v, beta), grad_out = make(1, 900, 2, 64)
+    q[..., 0], q[:, ::2, :, 0], k[..., 0], k[:, 200:400, :, 0] = 0, 8, 0, rise
+    assert_matches_definition([q, k, v, beta], grad_out)
+
+
 def test_many_packed_sequences():
     lengths = torch.randint(0, 200, (150,))
     offsets = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))

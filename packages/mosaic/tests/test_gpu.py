@@ -53,6 +53,19 @@ def test_gradients_repeat(dim, block_size):
     assert_repeats(lambda: output_and_gradients(op, inputs, grad_out))
 
 
+@pytest.mark.parametrize("rise", [30, 70, 200])
+def test_scores_that_rise_far_above_the_first_tiles(rise):
+    """The forward keeps its first shift, and takes the walk again if that is too low."""
+    inputs, grad_out = make_inputs(1, 512, 1, 64, **BF16)
+    (q, k, *_), indices = inputs, torch.arange(4, device="cuda").expand(1, 4, 1, 4)
+    q[..., 0], k[..., 0], k[:, 300:, :, 0] = 0, 0, rise
+    before = mosaic_sparse_attn(*inputs[:3], indices, 128)
+    q[:, ::2, :, 0] = 8
+    out = assert_sparse_matches_definition(inputs[:3], grad_out, indices, 128)[0]
+    assert torch.equal(out[:, 1::2], before[:, 1::2])
+    assert_mixture_matches_definition(inputs, grad_out, 512, 128, 2)
+
+
 def test_selection_among_more_blocks_than_a_warp_rereads_at_once():
     (q, k, *_), _ = make_inputs(1, 1500, 4, 64, kv_heads=2, device="cuda")
     scores = reference.block_scores(q.double(), k.double(), False)

@@ -24,7 +24,7 @@ from .config import (
     queries_tiling,
     streaming_rows,
 )
-from .forward import accumulate, attend, close_softmax, open_softmax
+from .forward import accumulate, attend, close_softmax, mend, open_softmax
 from .holes import has_holes, holed, holes_of
 from .keys import Keys
 from .launch import Kernel, describe, describe_statistics, describe_tail
@@ -32,6 +32,7 @@ from .marks import Marked, store_marks
 from .queries import Queries, load_statistics, locate_queries, store_statistics
 from .registers import (
     arrive,
+    by_row,
     fetch,
     fetch_parts,
     finite,
@@ -57,6 +58,7 @@ __all__ = [
     "arrive",
     "attend",
     "backward_tiling",
+    "by_row",
     "close_softmax",
     "describe",
     "describe_statistics",
@@ -77,6 +79,7 @@ __all__ = [
     "listed",
     "load_statistics",
     "locate_queries",
+    "mend",
     "nan_where_spoilt",
     "open_softmax",
     "padded_tokens",

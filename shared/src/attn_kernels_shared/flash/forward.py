@@ -1,4 +1,10 @@
-"""The forward loop: a block of queries attends to the key tiles of a walk, under one softmax."""
+"""The forward loop: a block of queries attends to the key tiles of a walk, under one softmax.
+
+In Gluon, the first pass has no guard against huge scores. In bf16, which has fp32's range, it also
+keeps no running maximum: a row's shift is its maximum in the first tile where it has a key. That
+saves two fifths of a step's arithmetic. If later scores exceed the shift by about 44, or are huge,
+`mend` takes the walk again, with the guard and a running maximum.
+"""
 
 import triton
 import triton.language as tl
@@ -14,7 +20,7 @@ from ..references.score import Scoring
 from ..triton_tools.softmax import (
     LN_2,
     NO_SCORE,
-    exponentiate,
+    exponent,
     needed_guard,
     normalise,
     softmax_step,
@@ -45,40 +51,23 @@ def attend(
     If the tiling has a tail, q and `k_desc` are pairs. v must be finite even where it is masked,
     unless the walk is `Marked` and says that it is spoilt.
 
-    In Gluon, the guard against huge scores costs up to a tenth, so only a second pass has it, which
-    runs if the first needed it. `ONE_PASS` is for a kernel that has no registers to spare for that.
+    `ONE_PASS` is for a kernel that has no registers to spare for `mend`.
     """
     if TILING.tail_dim == 0:
         q, k_desc = (q,), (k_desc,)
     keys = Keys(k_desc, v_desc, batch, kv_head, kv_head)
     scoring, softmax = Scoring(log2_scale * LN_2, softcap), open_softmax(TILING)
     if TILING.gluon:
-        rings = allocate_keys(keys, TILING)
-        stages = open_keys(rings, keys, walk, TILING)
-        held = [ring.own(part) for part in q]
+        stages = open_keys(allocate_keys(keys, TILING), keys, walk, TILING)
+        q = [ring.own(part) for part in q]
         ring.publish()
-        softmax = _in_gluon(
-            softmax, held, stages, keys, walk, log2_scale, scoring, TILING, ONE_PASS
-        )
-        total, row_max, row_sum = close_softmax(softmax, TILING)
-        if not ONE_PASS:  # noqa: SIM102 (the outer condition is decided when compiling)
-            if needed_guard(total, log2_scale, row_max):
-                stages = open_keys(rings, keys, walk, TILING)
-                ring.publish()
-                again = _in_gluon(
-                    open_softmax(TILING),
-                    held,
-                    stages,
-                    keys,
-                    walk,
-                    log2_scale,
-                    scoring,
-                    TILING,
-                    True,
-                )
-                total, row_max, row_sum = close_softmax(again, TILING)
+        softmax = _in_gluon(softmax, q, stages, keys, walk, log2_scale, scoring, TILING, ONE_PASS)
     else:
-        total, row_max, row_sum = _in_triton(softmax, q, keys, walk, log2_scale, scoring, TILING)
+        softmax = _in_triton(softmax, q, keys, walk, log2_scale, scoring, TILING)
+    softmax = close_softmax(softmax, TILING)
+    if not ONE_PASS:
+        softmax = mend(softmax, q, keys, walk, log2_scale, TILING, softcap)
+    total, row_max, row_sum = softmax
     return normalise(total, log2_scale, row_max, row_sum)
 
 
@@ -93,15 +82,45 @@ def accumulate(
 ) -> tl.tuple:
     """`attend`'s loop alone: carry a softmax on over a walk, for q's parts from `hold`.
 
-    Cutting a walk into several changes no bit of the result.
+    Cutting a walk into several changes no bit of the result. `mend` must follow the last.
     """
     scoring = Scoring(log2_scale * LN_2, None)
     if TILING.gluon:
         stages = open_keys(allocate_keys(keys, TILING), keys, walk, TILING)
         ring.publish()
-        return _in_gluon(softmax, q, stages, keys, walk, log2_scale, scoring, TILING, True)
+        return _in_gluon(softmax, q, stages, keys, walk, log2_scale, scoring, TILING, False)
     else:
         return _in_triton(softmax, q, keys, walk, log2_scale, scoring, TILING)
+
+
+@triton.jit
+def mend(
+    closed: tl.tuple,
+    q: tl.tuple,
+    keys: Keys,
+    walk: AnyWalk,
+    log2_scale: tl.tensor,
+    TILING: tl.constexpr,
+    softcap: tl.tensor = None,
+) -> tl.tuple:
+    """Take the walk again if a row of `close_softmax` needs it. The others keep their bits."""
+    if TILING.gluon:
+        failed = needed_guard(closed[0], log2_scale, closed[1], closed[2])
+        if tl.max(failed.to(tl.int32)) > 0:
+            total, row_max, sums = open_softmax(TILING)
+            pinned = None
+            if keys.v_desc.dtype == tl.bfloat16:
+                pinned = gl.convert_layout(~failed, row_max.type.layout)
+                shift = gl.convert_layout(closed[1], row_max.type.layout)
+                row_max = tl.where(pinned, shift, row_max)
+            stages = open_keys(allocate_keys(keys, TILING), keys, walk, TILING)
+            ring.publish()
+            again, scoring = (total, row_max, sums), Scoring(log2_scale * LN_2, softcap)
+            again = _in_gluon(
+                again, q, stages, keys, walk, log2_scale, scoring, TILING, True, pinned
+            )
+            closed = close_softmax(again, TILING)
+    return closed
 
 
 @triton.jit
@@ -181,6 +200,7 @@ def _in_gluon(
     scoring: Scoring,
     TILING: tl.constexpr,
     GUARD: tl.constexpr,
+    pinned: tl.tensor = None,  # the rows whose `row_max` is not to be raised
 ) -> tl.tuple:
     total, row_max, sums = softmax  # [queries, value width], [queries], [queries, 4]
     pairs: tl.constexpr = product_layout(TILING.step, TILING.warps)
@@ -188,6 +208,8 @@ def _in_gluon(
     sum_rows: tl.constexpr = gl.SliceLayout(1, sums.type.layout)
     all_k, all_v, filled = stages
     queries = [room.index(0) for room in q]
+    SETTLES: tl.constexpr = not GUARD and keys.v_desc.dtype == tl.bfloat16
+    unsettled = True
     for step in range(walk.steps):
         first = position(walk, step, TILING)
         ahead = position(walk, step + TILING.stages - 1, TILING)
@@ -206,12 +228,23 @@ def _in_gluon(
         scores = score(warpgroup_mma_wait(0, [products]), scoring)
         if needs_mask(mask, TILING):
             scores = apply_mask(scores, -float("inf"), mask, TILING)
-        p, decay, row_max = exponentiate(scores, log2_scale, row_max, GUARD)
-        total *= gl.convert_layout(decay, own_rows)[:, None]
+
+        if SETTLES:
+            if unsettled:  # a row without a shift has nothing to rescale
+                row_max = tl.where(row_max == NO_SCORE, tl.max(scores, 1), row_max)
+                row_max = tl.maximum(row_max, NO_SCORE)
+                unsettled = tl.min(row_max) == NO_SCORE
+        else:
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            if pinned is not None:
+                new_max = tl.where(pinned, row_max, new_max)
+            decay, row_max = tl.exp2((row_max - new_max) * log2_scale), new_max
+            total *= gl.convert_layout(decay, own_rows)[:, None]
+            sums *= gl.convert_layout(decay, sum_rows)[:, None]
+        p = tl.exp2(exponent(scores, row_max[:, None], log2_scale, GUARD))
         rounded = ring.as_operand(p.to(v.dtype), total)
         total = warpgroup_mma(rounded, v, total, is_async=True)
-        # Before the product, this would spill.
-        sums = sums * gl.convert_layout(decay, sum_rows)[:, None] + _lane_sums(p)
+        sums += _lane_sums(p)  # before the product, this would spill
         total, rounded = warpgroup_mma_wait(0, [total, rounded])
     ring.close_barriers(filled, TILING)
     return total, row_max, sums

@@ -100,6 +100,15 @@ def arrive(tile: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def by_row(x: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """Let what was reduced from the rows of a `fetch` combine with `rows`."""
+    if TILING.gluon:
+        layout: tl.constexpr = product_layout(TILING.width, TILING.warps, TILING.groups)
+        x = gl.convert_layout(x, gl.SliceLayout(1, layout))
+    return x
+
+
+@triton.jit
 def hold(tile: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
     """Keep a tile for several products. In Gluon it moves to shared memory."""
     if TILING.gluon:

@@ -15,6 +15,7 @@ LN_2 = tl.constexpr(math.log(2))
 # Stands for the maximum of no scores. It stays finite when scaled, so that it cancels itself.
 NO_SCORE = tl.constexpr(-1e30)
 _HUGE = tl.constexpr(2.0**24)
+_LARGEST_SUM = tl.constexpr(2.0**64)  # so that no factor that could still matter underflows
 
 
 @triton.jit
@@ -35,22 +36,24 @@ def exponent(
 
 
 @triton.jit
-def needed_guard(total: tl.tensor, log2_scale: tl.tensor, row_max: tl.tensor) -> tl.tensor:
-    """Whether a softmax without the guard ended on a huge maximum, or overflowed on its way."""
+def needed_guard(
+    total: tl.tensor, log2_scale: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor
+) -> tl.tensor:
+    """The rows in which a softmax without the guard ended on a huge maximum, or outgrew fp32."""
     huge = (tl.abs(row_max * log2_scale) > _HUGE) & (row_max != NO_SCORE)
-    return tl.max((huge | (tl.sum(total, 1) * 0 != 0)).to(tl.int32)) > 0
+    return huge | (row_sum > _LARGEST_SUM) | (tl.sum(total, 1) * 0 != 0)
 
 
 @triton.jit
 def exponentiate(
-    products: tl.tensor, log2_scale: tl.tensor, row_max: tl.tensor, GUARD: tl.constexpr = True
+    products: tl.tensor, log2_scale: tl.tensor, row_max: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Turn a tile of q·k into unnormalised probabilities.
 
     Also returns the factor by which everything accumulated so far decays, and the new `row_max`.
     """
     new_max = tl.maximum(row_max, tl.max(products, 1))  # [rows]
-    p = tl.exp2(exponent(products, new_max[:, None], log2_scale, GUARD))  # [rows, keys]
+    p = tl.exp2(exponent(products, new_max[:, None], log2_scale))  # [rows, keys]
     return p, tl.exp2((row_max - new_max) * log2_scale), new_max
 
 

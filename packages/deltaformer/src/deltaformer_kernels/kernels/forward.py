@@ -76,7 +76,9 @@ def forward_kernel(
         walk = flash.run(tile.start + done * TILING.rows, steps, TILING)
         softmax = flash.accumulate(softmax, (queries,), keys, walk, log2_scale, TILING)
         done = ready
-    a, row_max, row_sum = flash.close_softmax(softmax, TILING)
+    softmax = flash.close_softmax(softmax, TILING)
+    walk = flash.run(tile.start, done * (TILING.rows // TILING.step), TILING)
+    a, row_max, row_sum = flash.mend(softmax, (queries,), keys, walk, log2_scale, TILING)
 
     k_own = fetch_input(k, rows, ratio, TILING)
     k_previous = fetch_input(k, previous(rows, TILING), ratio, TILING)

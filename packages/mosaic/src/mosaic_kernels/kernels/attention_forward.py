@@ -60,13 +60,14 @@ def forward_kernel(
     base = (batch.to(tl.int64) * tokens + first) * heads + head
     branch = batches.to(tl.int64) * tokens * heads
     local_ptr = out_ptr if branches_ptr is None else branches_ptr
-    BOTH: tl.constexpr = LOCAL and lists_ptr is not None  # two passes of each branch would spill
+    # In fp16, two passes of each of two branches would spill.
+    ONCE: tl.constexpr = LOCAL and lists_ptr is not None and k_desc.dtype == tl.float16
 
     if LOCAL:
         queries = fetch_tile(q, batch, head, first, tokens, TILING)  # [queries, width]
         walk = without_keys(window_walk(first, window, tokens, TILING), holes_ptr, batch, padded)
         out, lse = flash.attend(
-            queries, k_desc, v_desc, batch, kv_head, walk, log2_scale, TILING, softcap, BOTH
+            queries, k_desc, v_desc, batch, kv_head, walk, log2_scale, TILING, softcap, ONCE
         )
         row, valid = _locate(base, tokens - first, heads, TILING)
         if lse_ptr is not None:
@@ -81,7 +82,7 @@ def forward_kernel(
         chosen = flash.listed(lists_ptr + own * slots, count, end, tokens, TILING)
         chosen = without_keys(chosen, holes_ptr, batch, padded)
         out, lse = flash.attend(
-            queries, k_desc, v_desc, batch, kv_head, chosen, log2_scale, TILING, softcap, BOTH
+            queries, k_desc, v_desc, batch, kv_head, chosen, log2_scale, TILING, softcap, ONCE
         )
         row, valid = _locate(base, tokens - first, heads, TILING)
 
