@@ -45,6 +45,14 @@ def test_ragged_popularity(device, dtype):
     assert_sparse_matches_definition(inputs, grad_out, indices, 64)
 
 
+@pytest.mark.parametrize("groups", [2, 4])
+def test_ragged_slabs(kernel_device, dtype, groups, monkeypatch):
+    """The backward takes some of a row's groups of heads at a time, or some of the rows."""
+    monkeypatch.setattr("mosaic_kernels.kernels.config.SLAB_PAIRS", groups * 2 * 70 * 64)
+    inputs, grad_out = make_inputs(3, 70, 6, 64, kv_heads=3, dtype=dtype, device=kernel_device)
+    assert_sparse_matches_definition(inputs, grad_out, random_blocks(inputs[1], 64, 1), 64)
+
+
 @given(st.data())
 def test_any_shape(device, dtype, data):
     batch, kv_heads, ratio = (data.draw(st.integers(1, n)) for n in (2, 2, 3))

@@ -1,12 +1,16 @@
 """One branch on its own: selected blocks, or windows."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
+from .._shared.runtime.sizes import ceil_div
 from .._shared.triton_tools.addressing import addressable
+from . import config
 from .attention_backward import accumulate
 from .attention_forward import attend
-from .gradients import gradients
+from .gradients import write_gradients
 from .lists import distinct_blocks
 from .prepare import Softmax
 
@@ -44,6 +48,18 @@ def forward(
     return out, lse, lists
 
 
+def _slabs(q: Tensor, k: Tensor, keys_seen: int) -> Iterator[tuple[tuple[slice, ...], ...]]:
+    """Index q and k a few groups of heads at a time, so that their fp32 sums stay small."""
+    (batch, tokens, heads, _), kv_heads = q.shape, k.shape[2]
+    ratio = heads // kv_heads
+    groups = ceil_div(config.SLAB_PAIRS, ratio * tokens * max(keys_seen, 1))
+    rows, groups = ceil_div(groups, kv_heads), min(groups, kv_heads)
+    for row in range(0, batch, rows):
+        own = slice(row, row + rows), slice(None)
+        for first in range(0, kv_heads, groups):
+            yield tuple((*own, slice(first * n, (first + groups) * n)) for n in (ratio, 1))
+
+
 def backward(
     grad_out: Tensor,
     grad_lse: Tensor | None,
@@ -59,10 +75,19 @@ def backward(
     keep: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Launch the backward pass. See `reference.backward`."""
-    grad_out, q, k, v = map(addressable, (grad_out, q, k, v))
-    inputs = grad_out, Softmax(grad_out, grad_lse, out, lse), q, k, v, scale, softcap
-    if lists is None:
-        sums = accumulate(*inputs, window=block_size, keep=keep)
-    else:
-        sums = accumulate(*inputs, block_size=block_size, lists=lists.contiguous(), keep=keep)
-    return gradients(sums, q, k, scale)
+    grad_out, q, k, v, out = map(addressable, (grad_out, q, k, v, out))
+    grad_q, grad_k, grad_v = (x.new_empty(x.shape) for x in (q, k, v))
+    keys_seen = block_size * (1 if lists is None else lists.shape[3])
+    for of_q, of_kv in _slabs(q, k, keys_seen):
+        upstream = grad_out[of_q], None if grad_lse is None else grad_lse[of_q]
+        source = Softmax(*upstream, out[of_q], lse[of_q])
+        inputs = upstream[0], source, q[of_q], k[of_kv], v[of_kv], scale, softcap
+        kept = None if keep is None else keep[of_q[0]]
+        if lists is None:
+            sums = accumulate(*inputs, window=block_size, keep=kept)
+        else:
+            own = lists[of_kv].contiguous()
+            sums = accumulate(*inputs, block_size=block_size, lists=own, keep=kept)
+        write_gradients(sums, (grad_q[of_q], grad_k[of_kv], grad_v[of_kv]), scale)
+        del sums  # so that the next slab's can take their memory
+    return grad_q, grad_k, grad_v

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._shared import flash
 from .._shared.runtime.sizes import ceil_div
-from .._shared.triton_tools.addressing import store_rows, tile_width
+from .._shared.triton_tools.addressing import View, row_pointers, store_rows, tile_width, view
 from . import config
 
 
@@ -17,9 +17,9 @@ from . import config
 def gradients_kernel(
     sums_ptr: tl.tensor,
     pooled_sums_ptr: tl.tensor,
-    grad_q_ptr: tl.tensor,
-    grad_k_ptr: tl.tensor,
-    grad_v_ptr: tl.tensor,
+    grad_q: View,
+    grad_k: View,
+    grad_v: View,
     tokens: tl.tensor,
     padded: tl.tensor,
     padded_blocks: tl.tensor,
@@ -42,41 +42,41 @@ def gradients_kernel(
     grad *= tl.where(head < heads + kv_heads, scale, 1.0)
 
     token = first + tl.arange(0, ROWS)
-    row, valid = batch * tokens + token, token < tokens
     if head < heads:
-        store_rows(grad_q_ptr + (row * heads + head) * DIM, valid, grad, DIM)
+        rows = row_pointers(grad_q, batch, token, head)
+        store_rows(rows, token < tokens, grad, DIM)
     elif head < heads + kv_heads:
-        store_rows(grad_k_ptr + (row * kv_heads + head - heads) * DIM, valid, grad, DIM)
+        rows = row_pointers(grad_k, batch, token, head - heads)
+        store_rows(rows, token < tokens, grad, DIM)
     else:
-        store_rows(grad_v_ptr + (row * kv_heads + head - heads - kv_heads) * DIM, valid, grad, DIM)
+        rows = row_pointers(grad_v, batch, token, head - heads - kv_heads)
+        store_rows(rows, token < tokens, grad, DIM)
 
 
-def gradients(
+def write_gradients(
     sums: Tensor,
-    q: Tensor,
-    k: Tensor,
+    grads: tuple[Tensor, Tensor, Tensor],
     scale: float,
     pooled_sums: Tensor | None = None,
     block_size: int | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the three gradients, in the shapes and dtype of q and k."""
-    batch, tokens, heads, dim = q.shape
-    grad_q, grad_k, grad_v = q.new_empty(q.shape), k.new_empty(k.shape), k.new_empty(k.shape)
+) -> None:
+    """Fill the addressable gradients of q, k and v."""
+    grad_q, grad_k, grad_v = grads
+    batch, tokens, heads, dim = grad_q.shape
     rows = config.streaming_rows(dim, block_size)
     gradients_kernel[(batch * ceil_div(tokens, rows) * sums.shape[1],)](
         sums_ptr=sums,
         pooled_sums_ptr=pooled_sums,
-        grad_q_ptr=grad_q,
-        grad_k_ptr=grad_k,
-        grad_v_ptr=grad_v,
+        grad_q=view(grad_q),
+        grad_k=view(grad_k),
+        grad_v=view(grad_v),
         tokens=tokens,
         padded=sums.shape[2],
         padded_blocks=0 if pooled_sums is None else pooled_sums.shape[2],
         heads=heads,
-        kv_heads=k.shape[2],
+        kv_heads=grad_k.shape[2],
         scale=scale,
         BLOCK_SIZE=block_size,
         ROWS=rows,
         DIM=dim,
     )
-    return grad_q, grad_k, grad_v

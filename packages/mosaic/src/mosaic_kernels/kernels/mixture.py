@@ -8,7 +8,7 @@ from torch import Tensor
 from .._shared.triton_tools.addressing import addressable
 from .attention_backward import accumulate
 from .attention_forward import attend
-from .gradients import gradients
+from .gradients import write_gradients
 from .pool import pool
 from .prepare import Softmax
 from .select import select
@@ -135,4 +135,6 @@ def mixed_backward(
         pooled = _split(saved.pooled, q, k)
         blocks = saved.pooled.shape[1]
         pooled_sums = accumulate(grad_compressed, softmax, *pooled, scale, softcap, window=blocks)
-    return *gradients(sums, q, k, scale, pooled_sums, block_size), grad_weights
+    grads = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+    write_gradients(sums, grads, scale, pooled_sums, block_size)
+    return *grads, grad_weights

@@ -24,7 +24,7 @@ class Softmax(NamedTuple):
 
     grad_out: Tensor  # addressable
     grad_lse: Tensor | None
-    out: Tensor
+    out: Tensor  # addressable
     lse: Tensor
 
 
@@ -35,11 +35,14 @@ class Prepared(NamedTuple):
     parts: int  # the rows of the inverse's table
 
 
-@triton.jit(do_not_specialize=["groups", "tokens", "padded", "heads", "kv_heads", *Sizes._fields])
+@triton.jit(
+    do_not_specialize=["groups", "tokens", "padded", "heads", "kv_heads", *Sizes._fields],
+    do_not_specialize_on_alignment=["grad_lse_ptr", "lse_ptr", "lists_ptr"],  # of any slab
+)
 def prepare_kernel(
     grad_out: View,
     grad_lse_ptr: tl.tensor,
-    out_ptr: tl.tensor,
+    out: View,
     lse_ptr: tl.tensor,
     lists_ptr: tl.tensor,
     statistics_ptr: tl.tensor,
@@ -78,7 +81,8 @@ def prepare_kernel(
             token = first + tl.arange(0, ROWS)
             valid, row = token < tokens, (batch * tokens + token) * heads + head
             grad = load_rows(row_pointers(grad_out, batch, token, head), valid, DIM).to(tl.float32)
-            delta = tl.sum(grad * load_rows(out_ptr + row * DIM, valid, DIM), 1)  # [tokens]
+            outputs = load_rows(row_pointers(out, batch, token, head), valid, DIM)
+            delta = tl.sum(grad * outputs, 1)  # [tokens]
             if grad_lse_ptr is not None:
                 delta -= tl.load(grad_lse_ptr + row, valid)
             lse = tl.load(lse_ptr + row, valid)
@@ -100,7 +104,7 @@ def prepare(
     if isinstance(source, Softmax):
         statistics, grad_out = sums.new_empty(batch, heads, 2, padded), view(source.grad_out)
         grad_lse = None if source.grad_lse is None else source.grad_lse.contiguous()
-        out, lse = source.out.contiguous(), source.lse.contiguous()
+        out, lse = view(source.out), source.lse.contiguous()
     else:
         statistics, grad_out, grad_lse, out, lse = source, None, None, None, None
     groups, sizes, inverse = 0, Sizes(), None
@@ -110,7 +114,7 @@ def prepare(
     prepare_kernel[(groups + batch * (heads + 2 * kv_heads) * ceil_div(tokens, rows),)](
         grad_out=grad_out,
         grad_lse_ptr=grad_lse,
-        out_ptr=out,
+        out=out,
         lse_ptr=lse,
         lists_ptr=lists,
         statistics_ptr=statistics,
