@@ -10,23 +10,33 @@ SOLVE and GRAD_K choose the work: both where the registers hold two accumulators
 for each where they do not.
 """
 
-import torch
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from .._shared import flash
 from .._shared.runtime.card import architecture
 from .._shared.triton_tools.addressing import View, view
 from .._shared.triton_tools.softmax import LOG2_E
 from . import memory
-from .chain import Schedule, publish, take_ticket, wait_for
+from .chain import Schedule, publish, take_ticket, tile_in_turn, wait_for
 from .config import tilings_for
 from .inverse import invert, solve
 from .memory import Rows, by_head, fetch_input, fetch_result, is_real, store_result
 from .primitives import gates
 from .products import along, diagonal_places, pair_products, product, row_products
-from .statistics import lse_at, new_statistics, statistics_of
+from .statistics import lse_at, statistics_of
+
+
+class Solved(NamedTuple):
+    """What the keys' side publishes, tile by tile."""
+
+    grad_a: Tensor
+    statistics: Tensor
+    counters: Tensor
 
 
 @triton.jit
@@ -78,7 +88,12 @@ def backward_keys_kernel(
     GRAD_K: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    tile, head, progress_ptr = take_ticket(tiles_ptr, counters_ptr, heads, together)
+    if COPY_ENGINE:  # which came with such launches
+        gdc_launch_dependents()
+    if SOLVE:
+        tile, head, progress_ptr = take_ticket(tiles_ptr, counters_ptr, heads, together)
+    else:
+        tile, head = tile_in_turn(tiles_ptr, tl.program_id(0), heads, together)
     # The first position is negative in a part-filled tile.
     rows = Rows(tile, head, tile.length - (tile.index + 1) * TILING.rows, tokens, heads)
     dtype: tl.constexpr = a_ptr.dtype.element_ty
@@ -148,8 +163,8 @@ def backward_keys_kernel(
         delta = row_products(grad_a, a, TILING) + grad_logit
         tl.store(own.lse, lse, real)
         tl.store(own.delta, delta, real)
-        publish(progress_ptr)
         tl.store(own.grad_logit, grad_logit, real)
+        publish(progress_ptr)
         a = flash.arrive(fetch_result(a_ptr, rows, TILING), TILING)  # again, or it would spill
         tl.store(memory.by_token(grad_beta_ptr, rows, 1, TILING), -tl.sum(grad_v * a, 1), real)
         store_result(grad_v_ptr, rows, grad_v, TILING)
@@ -169,6 +184,8 @@ def backward_keys_kernel(
 
 
 def backward_keys(
+    grads: tuple[Tensor, Tensor, Tensor],
+    solved: Solved,
     grad_out: Tensor,
     q: Tensor,
     k: Tensor,
@@ -179,15 +196,11 @@ def backward_keys(
     gate_logit: Tensor,
     schedule: Schedule,
     scale: float,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """Return the gradients of k, v and β, then `grad_a` and the statistics."""
+) -> None:
+    """Fill `solved`, and each query head's gradients of k, v and β."""
     _, tokens, heads, dim = q.shape
     tilings, ratio = tilings_for(dim), heads // k.shape[2]
-    # Query heads that share a KV head each write their own part, to be summed in fp32.
-    part_dtype = q.dtype if ratio == 1 else torch.float32
-    grad_k, grad_v = (q.new_empty(q.shape, dtype=part_dtype) for _ in range(2))
-    grad_beta, grad_a = beta.new_empty(beta.shape), q.new_empty(q.shape)
-    statistics = new_statistics(lse, schedule.offsets)
+    (grad_k, grad_v, grad_beta), (grad_a, statistics, counters) = grads, solved
     for launch in ["solve_and_grad_k"] if "solve_and_grad_k" in tilings else ["solve", "grad_k"]:
         tiling = tilings[launch]
         tiles = schedule.tiles(tiling.rows)
@@ -200,7 +213,7 @@ def backward_keys(
             q_desc=flash.describe(q, tiling),
             grad_a_desc=flash.describe(grad_a, tiling),
             statistics_desc=flash.describe_statistics(statistics, tiling),
-            beta_ptr=beta.contiguous(),
+            beta_ptr=beta,
             u_ptr=u,
             a_ptr=a,
             lse_ptr=lse,
@@ -211,7 +224,7 @@ def backward_keys(
             grad_a_ptr=grad_a,
             statistics_ptr=statistics,
             tiles_ptr=tiles,
-            counters_ptr=schedule.counters(),
+            counters_ptr=counters,
             together=schedule.together(launch),
             tokens=tokens,
             padded=statistics.shape[-1],
@@ -223,6 +236,3 @@ def backward_keys(
             SOLVE=launch != "grad_k",
             GRAD_K=launch != "solve",
         )
-    if ratio > 1:
-        grad_k, grad_v = (x.unflatten(2, (-1, ratio)).sum(3).to(q.dtype) for x in (grad_k, grad_v))
-    return grad_k, grad_v, grad_beta, grad_a, statistics

@@ -2,16 +2,19 @@
 
     grad_scores = P ∘ (grad_a·uᵀ - delta) + diag(grad_logit)        grad_q = scale·grad_scores·k
 
-One program owns a tile of one head's queries, and waits for nothing.
+One program owns a tile of one head's queries. It waits until the keys' side has published them.
 """
 
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
 
 from .._shared import flash
+from .._shared.runtime.card import architecture
 from .._shared.triton_tools.addressing import View, view
 from .._shared.triton_tools.softmax import LOG2_E
-from .chain import Schedule, tile_in_turn
+from .backward_keys import Solved
+from .chain import progress_of, tile_in_turn, wait_for
 from .config import tilings_for
 from .memory import Rows, fetch_input, fetch_result, is_real, store_result, zero_padding
 from .statistics import statistics_of
@@ -27,6 +30,7 @@ def backward_queries_kernel(
     statistics_ptr: tl.tensor,
     grad_q_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
+    counters_ptr: tl.tensor,
     together: tl.int32,
     tokens: tl.int32,
     padded: tl.int32,
@@ -34,15 +38,22 @@ def backward_queries_kernel(
     ratio: tl.int32,
     scale: tl.tensor,
     log2_scale: tl.tensor,
+    SOLVED_ROWS: tl.constexpr,
+    OVERLAP: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
     turn = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest loops start first
+    if OVERLAP:  # noqa: SIM102 (the outer condition is decided when compiling)
+        if turn == 0:  # whatever follows this launch takes the keys' side to be over too
+            gdc_wait()
     tile, head = tile_in_turn(tiles_ptr, turn, heads, together)
     rows = Rows(tile, head, tile.index * TILING.rows, tokens, heads)
     if tile.length < tl.minimum(rows.first + TILING.rows, tile.extent):
         zero_padding(grad_q_ptr, rows, TILING)
     if rows.first >= tile.length:
         return
+    needed = tl.cdiv(tile.length - rows.first, SOLVED_ROWS)  # they are counted from the end
+    wait_for(progress_of(counters_ptr, tile, head, heads), needed, False)
 
     own = statistics_of(statistics_ptr, rows, padded, TILING)
     lse = tl.load(own.lse, is_real(rows, TILING), 0.0)
@@ -64,18 +75,19 @@ def backward_queries_kernel(
 
 
 def backward_queries(
-    grad_a: Tensor,
-    statistics: Tensor,
+    grad_q: Tensor,
+    solved: Solved,
     q: Tensor,
     k: Tensor,
     u: Tensor,
-    schedule: Schedule,
+    tiles: Tensor,
+    together: int,
     scale: float,
-) -> Tensor:
-    """Return the gradient of q, from what `backward_keys` solved."""
+) -> None:
+    """Fill the gradient of q."""
     _, tokens, heads, dim = q.shape
-    tiling, grad_q = tilings_for(dim)["grad_q"], q.new_empty(q.shape)
-    tiles = schedule.tiles(tiling.rows)
+    tilings, overlap = tilings_for(dim), architecture() >= 90
+    tiling, solver = tilings["grad_q"], tilings.get("solve") or tilings["solve_and_grad_k"]
     backward_queries_kernel(
         len(tiles) * heads,
         tiling,
@@ -83,16 +95,19 @@ def backward_queries(
         k=view(k),
         k_desc=flash.describe(k, tiling),
         u_desc=flash.describe(u, tiling),
-        grad_a_ptr=grad_a,
-        statistics_ptr=statistics,
+        grad_a_ptr=solved.grad_a,
+        statistics_ptr=solved.statistics,
         grad_q_ptr=grad_q,
         tiles_ptr=tiles,
-        together=schedule.together("grad_q"),
+        counters_ptr=solved.counters,
+        together=together,
         tokens=tokens,
-        padded=statistics.shape[-1],
+        padded=solved.statistics.shape[-1],
         heads=heads,
         ratio=heads // k.shape[2],
         scale=scale,
         log2_scale=scale * LOG2_E,
+        SOLVED_ROWS=solver.rows,
+        OVERLAP=overlap,
+        launch_pdl=overlap,
     )
-    return grad_q

@@ -61,13 +61,21 @@ def tile_in_turn(
 
 
 @triton.jit
+def progress_of(
+    counters_ptr: tl.tensor, tile: Tile, head: tl.tensor, heads: tl.tensor
+) -> tl.tensor:
+    """Point at the counter of a tile's chain."""
+    return counters_ptr + (1 + tile.sequence.to(tl.int64) * heads + head) * _SPACING
+
+
+@triton.jit
 def take_ticket(
     tiles_ptr: tl.tensor, counters_ptr: tl.tensor, heads: tl.tensor, together: tl.tensor
 ) -> tuple[Tile, tl.tensor, tl.tensor]:
     """Claim the next tile. Return it, its head and a pointer to its chain's counter."""
     ticket = tl.atomic_add(counters_ptr, 1, sem="relaxed")
     tile, head = tile_in_turn(tiles_ptr, ticket, heads, together)
-    return tile, head, counters_ptr + (1 + tile.sequence.to(tl.int64) * heads + head) * _SPACING
+    return tile, head, progress_of(counters_ptr, tile, head, heads)
 
 
 @triton.jit

@@ -22,7 +22,7 @@ HOPPER = {
     128: {
         "forward": Tiling(128, 128, 8, 2, None, True),
         "solve_and_grad_k": Tiling(64, 64, 4, 2, None, True),
-        "grad_q": Tiling(128, 128, 8, 2, None, True),
+        "grad_q": Tiling(64, 64, 4, 2, None, True),
         "decode": Tiling(16, 128, 4, 3),
     },
     256: {
