@@ -75,8 +75,7 @@ def test_the_papers_size_repeats_and_matches_the_chunked_reference():
     assert_same_but_for_rounding(first, expected)
     for _ in range(20):
         again = output_and_gradients(op, inputs, grad_out)
-        assert all(torch.equal(again[i], first[i]) for i in (0, 2, 3))
-        assert_same_but_for_rounding(again, first)
+        assert all(map(torch.equal, again, first))
 
 
 def test_past_2_to_the_31_elements():

@@ -38,6 +38,10 @@ def test_opcheck(device, dtype):
     torch.library.opcheck(
         library.forward, (*(x.clone().requires_grad_() for x in inputs), *options)
     )
+    if device == "cuda":  # with no token dropped, all of the sorted keys are written
+        whole = *library.sort(*labels[:2], None, False), None, True, 0.125
+        leaves = (x.clone().requires_grad_() for x in inputs)
+        torch.library.opcheck(library.forward_and_keys, (*leaves, *whole))
     results = library.forward(*inputs, *options)
     torch.library.opcheck(library.backward, (grad_out, *inputs, *results, *options))
     torch.library.opcheck(library.lsh, (inputs[0], torch.randn(2, 64, 3, device=device)))

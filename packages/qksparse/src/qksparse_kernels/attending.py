@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import library
+from ._shared.runtime.dispatch import runs_triton
 from .cache import QKSparseCache
 
 FEW_QUERIES = 16  # up to this many gather their keys, which then need no sorting
@@ -59,7 +60,9 @@ def attend(x: Call) -> Tensor:
         x = x._replace(q=F.pad(x.q, (0, 0, 0, 0, earlier, 0)), q_labels=q_labels)
     order, counts = library.sort(x.q_labels, x.k_labels, x.offsets, x.are_masks)
     options = x.allow_self, x.scale, long_runs, x.softcap
-    out, _ = library.forward(*x[:3], order, counts, x.offsets, *options)
+    keeps_sorted = not long_runs and runs_triton(x.q)  # see `kernels/backward.py`
+    forward = library.forward_and_keys if keeps_sorted else library.forward
+    out = forward(*x[:3], order, counts, x.offsets, *options)[0]
     return out[:, earlier:].contiguous() if earlier else out
 
 

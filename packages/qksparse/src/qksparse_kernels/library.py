@@ -70,6 +70,27 @@ def forward(
         return kernels.forward(*arguments)
 
 
+@custom_op(f"{_NAMESPACE}::forward_and_keys", mutates_args=())
+def forward_and_keys(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    order: Tensor,
+    counts: Tensor,
+    offsets: Tensor | None,
+    allow_self: bool,
+    scale: float,
+    long_runs: bool = False,
+    softcap: float | None = None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`forward` on the kernels alone. Their sorted k and v are saved in the place of the inputs."""
+    from . import kernels
+
+    with running_on(q):
+        options = allow_self, scale, long_runs, softcap
+        return kernels.forward_and_keys(q, k, v, order, counts, offsets, *options)
+
+
 @custom_op(f"{_NAMESPACE}::backward", mutates_args=())
 def backward(
     grad_out: Tensor,
@@ -85,8 +106,9 @@ def backward(
     scale: float,
     long_runs: bool = False,
     softcap: float | None = None,
+    by_slot: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """See `reference.backward`."""
+    """See `reference.backward`. With `by_slot`, k and v are those of `forward_and_keys`."""
     tensors = grad_out, q, k, v, out, lse, order, counts, offsets
     arguments = *tensors, allow_self, scale, long_runs, softcap
     with running_on(q):
@@ -94,7 +116,7 @@ def backward(
             return reference.backward(*arguments)
         from . import kernels
 
-        return kernels.backward(*arguments)
+        return kernels.backward(*arguments, by_slot)
 
 
 @custom_op(f"{_NAMESPACE}::decode", mutates_args=())
@@ -156,10 +178,15 @@ def _sort_shapes(q_labels: Tensor, k_labels: Tensor, *others: Any) -> tuple[Tens
     return counts.new_empty(*counts.shape, tokens, dtype=torch.int64), counts
 
 
-@forward.register_fake
 def _forward_shapes(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     batch, tokens, heads, _ = q.shape
     return q.new_empty(q.shape), q.new_empty(batch, heads, tokens, dtype=precise_dtype(q.dtype))
+
+
+@forward_and_keys.register_fake
+def _forward_and_keys_shapes(q: Tensor, k: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    by_head = (k.new_empty(k.transpose(1, 2).shape).transpose(1, 2) for _ in range(2))
+    return *_forward_shapes(q), *by_head
 
 
 @backward.register_fake
@@ -167,16 +194,19 @@ def _backward_shapes(grad_out: Tensor, q: Tensor, k: Tensor, *others: Any) -> tu
     return tuple(x.new_empty(x.shape) for x in (q, k, k))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    (q, k, v, order, counts, offsets, *ctx.options), (out, lse) = inputs, output
-    ctx.save_for_backward(q, k, v, out, lse, order, counts, offsets)
-    ctx.mark_non_differentiable(lse)
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    (q, k, v, order, counts, offsets, *options), (out, lse, *by_slot) = inputs, output
+    ctx.options = *options, bool(by_slot)
+    ctx.save_for_backward(q, *(by_slot or (k, v)), out, lse, order, counts, offsets)
+    ctx.mark_non_differentiable(lse, *by_slot)
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grad_out: Tensor | None, unused: None) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad_out: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
     grads = [] if grad_out is None else backward(grad_out, *ctx.saved_tensors, *ctx.options)
     return for_each_input(ctx, grads)
 
 
+forward.register_fake(_forward_shapes)
 forward.register_autograd(_differentiate, setup_context=_save)
+forward_and_keys.register_autograd(_differentiate, setup_context=_save)

@@ -9,8 +9,8 @@ side that a program owns is gathered and scattered by the program itself.
 from .append import append
 from .backward import backward
 from .decode import decode
-from .forward import forward
+from .forward import forward, forward_and_keys
 from .lsh import lsh
 from .sort import sort
 
-__all__ = ["append", "backward", "decode", "forward", "lsh", "sort"]
+__all__ = ["append", "backward", "decode", "forward", "forward_and_keys", "lsh", "sort"]

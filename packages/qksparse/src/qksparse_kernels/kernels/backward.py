@@ -2,8 +2,13 @@
 
 It gathers its keys and values, meets their run of the compacted queries, and scatters grad_k and
 grad_v. Where several query heads share them, it adds to fp32 sums instead, as it does for grad_q.
-An ordered backward adds to none: each query head writes a part, and `backward_queries` has grad_q.
+
+An ordered backward leaves grad_q to `backward_queries`, and reads its keys by slot. Its two further
+products cost less on short runs than clearing, adding to and scattering the sums. In deterministic
+mode, each query head also writes its own part of grad_k and grad_v.
 """
+
+from dataclasses import replace
 
 import torch
 import triton.language as tl
@@ -15,7 +20,7 @@ from .._shared.triton_tools.addressing import View, addressable, row_pointers, v
 from .._shared.triton_tools.softmax import LOG2_E
 from . import config
 from .backward_queries import backward_queries
-from .compact import compact_queries
+from .compact import compact_keys, compact_queries
 from .order import order_of, token_at
 from .ranges import range_walk, ranges
 from .scatter import scatter
@@ -55,9 +60,9 @@ def backward_kernel(
 
     grad_k, grad_v = flash.zeros(TILING), flash.zeros(TILING)  # [keys, width]
     if first < own.count:
-        # [keys, width], as are the values
-        keys = flash.fetch(row_pointers(k, batch, token, kv_head), kept, TILING)
-        values = flash.fetch(row_pointers(v, batch, token, kv_head), kept, TILING)
+        place = slot if TILING.ordered else token
+        keys = flash.fetch(row_pointers(k, batch, place, kv_head), kept, TILING)  # [keys, width]
+        values = flash.fetch(row_pointers(v, batch, place, kv_head), kept, TILING)
         ranges_ptr += 2 * own_head.to(tl.int64) * tokens
         walk = range_walk(ranges_ptr, own, first, False, TILING)
         descs, sums_ptr = (q_desc, grad_out_desc, statistics_desc), q_sums_ptr
@@ -67,9 +72,9 @@ def backward_kernel(
             keys, values, grad_k, grad_v, queries, walk, log2_scale, TILING, softcap
         )
         if GROUPED:
-            place = (batch * kv_heads + kv_head) * head_size + first.to(tl.int64) * TILING.width
-            flash.add_to_sums(grad_k_ptr + place, grad_k, TILING)
-            flash.add_to_sums(grad_v_ptr + place, grad_v, TILING)
+            corner = (batch * kv_heads + kv_head) * head_size + first.to(tl.int64) * TILING.width
+            flash.add_to_sums(grad_k_ptr + corner, grad_k, TILING)
+            flash.add_to_sums(grad_v_ptr + corner, grad_v, TILING)
     if not GROUPED:
         row = ((batch.to(tl.int64) * tokens + token) * heads + head) * TILING.dim
         flash.store(grad_k_ptr + row, slot < tokens, grad_k * scale, TILING)
@@ -90,14 +95,24 @@ def backward(
     scale: float,
     long_runs: bool = False,
     softcap: float | None = None,
+    by_slot: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Launch the backward pass. See `reference.backward`."""
+    """Launch the backward pass. See `reference.backward`. k and v may come `by_slot`."""
     (batch, tokens, heads, dim), kv_heads = q.shape, k.shape[2]
     tiling = flash.backward_tiling(dim, config.backward_tile(dim, long_runs)).for_this_mode()
     grouped, in_parts = (heads != kv_heads and x for x in (not tiling.ordered, tiling.ordered))
     grad_out, q, k, v, out = map(addressable, (grad_out, q, k, v, out))
-    compacted = compact_queries(q, grad_out, out, lse, order, counts, sums=not tiling.ordered)
-    sums, padded = compacted.sums, compacted.statistics.shape[-1]
+    if by_slot:
+        tiling = replace(tiling, ordered=True)
+    elif tiling.ordered:
+        k, v = compact_keys(k, v, order, counts)
+    if tiling.ordered:
+        seen = order, counts, ranges(order, counts, offsets, heads, allow_self, of_keys=False)
+        compacted, grad_q = backward_queries(grad_out, q, k, v, out, lse, *seen, scale, softcap)
+        del seen
+    else:
+        compacted, grad_q = compact_queries(q, grad_out, out, lse, order, counts)
+    padded = compacted.statistics.shape[-1]
     if grouped:
         grad_k, grad_v = (lse.new_zeros(batch, kv_heads, padded, tiling.width) for _ in range(2))
     else:
@@ -114,7 +129,7 @@ def backward(
         order_ptr=order,
         counts_ptr=counts,
         ranges_ptr=ranges(order, counts, offsets, heads, allow_self, of_keys=True),
-        q_sums_ptr=lse if sums is None else sums,
+        q_sums_ptr=lse if tiling.ordered else grad_q,
         grad_k_ptr=grad_k,
         grad_v_ptr=grad_v,
         batches=batch,
@@ -132,15 +147,10 @@ def backward(
         grad_k, grad_v = (
             x.unflatten(2, (kv_heads, -1)).sum(3).to(k.dtype) for x in (grad_k, grad_v)
         )
-    if sums is None:
-        seen = ranges(order, counts, offsets, heads, allow_self, of_keys=False)
-        return (
-            backward_queries(compacted, k, v, order, counts, seen, scale, softcap),
-            grad_k,
-            grad_v,
-        )
     del compacted  # so that the gradients can take its memory
     if grouped:
         grad_k = scatter(grad_k, k, order, counts, heads, scale)
         grad_v = scatter(grad_v, v, order, counts, heads, 1.0)
-    return scatter(sums, q, order, counts, 0, scale), grad_k, grad_v
+    if not tiling.ordered:
+        grad_q = scatter(grad_q, q, order, counts, 0, scale)
+    return grad_q, grad_k, grad_v

@@ -24,14 +24,26 @@ from .._shared.triton_tools.addressing import (
 )
 from .order import order_of, token_at
 
-_REACH = tl.constexpr(flash.LARGEST_TILE)
+REACH = tl.constexpr(flash.LARGEST_TILE)
 
 
 class CompactQueries(NamedTuple):
     q: Tensor
     grad_out: Tensor
     statistics: Tensor
-    sums: Tensor | None  # for grad_q, zeroed as far as the queries are kept
+
+    @classmethod
+    def empty(cls, q: Tensor, lse: Tensor) -> "CompactQueries":
+        batch, tokens, heads, _ = q.shape
+        statistics = lse.new_empty(batch, heads, 2, flash.padded_tokens(tokens))
+        return cls(_by_head(q), _by_head(q), statistics)
+
+
+@triton.jit
+def mark_and_delta(q: tl.tensor, grad_out: tl.tensor, out: tl.tensor) -> tl.tuple:
+    """For each row, what to add to its lse, and its delta."""
+    mark = flash.nan_where_spoilt(q) + flash.nan_where_spoilt(grad_out)
+    return mark, tl.sum(grad_out.to(tl.float32) * out, 1)
 
 
 @triton.jit(do_not_specialize=["tokens", "heads", "kv_heads"])
@@ -52,7 +64,7 @@ def compact_keys_kernel(
     batch, head = program // kv_heads // tiles, program % kv_heads
     first = program // kv_heads % tiles * ROWS
     own = order_of(order_ptr, counts_ptr, batch * (heads + kv_heads) + heads + head, tokens)
-    if first >= own.count + _REACH:
+    if first >= own.count + REACH:
         return
     slot = first + tl.arange(0, ROWS)
     token, kept = token_at(own, slot), slot < own.count
@@ -86,7 +98,7 @@ def compact_queries_kernel(
     program, tiles = tl.program_id(0), tl.cdiv(tokens, ROWS)
     batch, head, first = program // heads // tiles, program % heads, program // heads % tiles * ROWS
     own = order_of(order_ptr, counts_ptr, batch * (heads + kv_heads) + head, tokens)
-    if first >= own.count + _REACH:
+    if first >= own.count + REACH:
         return
     slot, own_head = first + tl.arange(0, ROWS), (batch * heads + head).to(tl.int64)
     token, kept = token_at(own, slot), slot < own.count
@@ -94,16 +106,14 @@ def compact_queries_kernel(
     grad = load_rows(row_pointers(grad_out, batch, token, head), kept, DIM)
     outputs = load_rows(row_pointers(out, batch, token, head), kept, DIM)
     lse = tl.load(lse_ptr + own_head * tokens + token, kept, 0.0)
-    lse += flash.nan_where_spoilt(queries) + flash.nan_where_spoilt(grad)
+    mark, delta = mark_and_delta(queries, grad, outputs)
 
     row = (own_head * tokens + slot) * DIM
     store_rows(queries_ptr + row, slot < tokens, flash.finite(queries), DIM)
     store_rows(grad_ptr + row, slot < tokens, flash.finite(grad), DIM)
-    delta = tl.sum(grad.to(tl.float32) * outputs, 1)
-    flash.store_statistics(statistics_ptr, own_head, slot, padded, lse, delta)
-    if sums_ptr is not None:
-        width: tl.constexpr = tile_width(DIM)
-        tl.store(sums_ptr + (own_head * padded + first) * width + tl.arange(0, ROWS * width), 0.0)
+    flash.store_statistics(statistics_ptr, own_head, slot, padded, lse + mark, delta)
+    width: tl.constexpr = tile_width(DIM)
+    tl.store(sums_ptr + (own_head * padded + first) * width + tl.arange(0, ROWS * width), 0.0)
 
 
 def _by_head(x: Tensor) -> Tensor:
@@ -133,17 +143,13 @@ def compact_keys(k: Tensor, v: Tensor, order: Tensor, counts: Tensor) -> tuple[T
 
 
 def compact_queries(
-    q: Tensor, grad_out: Tensor, out: Tensor, lse: Tensor, order: Tensor, counts: Tensor, sums: bool
-) -> CompactQueries:
-    """Return what the backward streams, by slot, from addressable tensors."""
+    q: Tensor, grad_out: Tensor, out: Tensor, lse: Tensor, order: Tensor, counts: Tensor
+) -> tuple[CompactQueries, Tensor]:
+    """Return what the backward streams, by slot, and zeroed sums for the kept queries' gradient."""
     batch, tokens, heads, dim = q.shape
     padded, rows = flash.padded_tokens(tokens), flash.streaming_rows(dim)
-    result = CompactQueries(
-        _by_head(q),
-        _by_head(q),
-        lse.new_empty(batch, heads, 2, padded),
-        lse.new_empty(batch, heads, padded, padded_dim(dim)) if sums else None,
-    )
+    result = CompactQueries.empty(q, lse)
+    sums = lse.new_empty(batch, heads, padded, padded_dim(dim))
     compact_queries_kernel[(batch * heads * ceil_div(tokens, rows),)](
         q=view(q),
         grad_out=view(grad_out),
@@ -154,7 +160,7 @@ def compact_queries(
         queries_ptr=result.q,
         grad_ptr=result.grad_out,
         statistics_ptr=result.statistics,
-        sums_ptr=result.sums,
+        sums_ptr=sums,
         tokens=tokens,
         padded=padded,
         heads=heads,
@@ -162,4 +168,4 @@ def compact_queries(
         ROWS=rows,
         DIM=dim,
     )
-    return result
+    return result, sums

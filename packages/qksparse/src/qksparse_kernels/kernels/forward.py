@@ -4,6 +4,8 @@ It gathers its queries, attends to their run of the compacted keys, and scatters
 grid is sized by T, so a tile of dropped queries has a program too, which writes their zeros.
 """
 
+from typing import Any
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -59,7 +61,7 @@ def forward_kernel(
     tl.store(lse_ptr + base + token, lse, slot < tokens)
 
 
-def forward(
+def forward_and_keys(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -70,8 +72,8 @@ def forward(
     scale: float,
     long_runs: bool = False,
     softcap: float | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Launch the forward pass. See `reference.forward`."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Launch the forward pass. Return the results of `reference.forward`, then k and v by slot."""
     batch, tokens, heads, dim = q.shape
     tiling = flash.forward_tiling(dim, config.forward_tile(dim, long_runs))
     keys, values = compact_keys(addressable(k), addressable(v), order, counts)
@@ -95,4 +97,9 @@ def forward(
         log2_scale=scale * LOG2_E,
         softcap=softcap,
     )
-    return out, lse
+    return out, lse, keys, values
+
+
+def forward(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:
+    """Launch the forward pass. See `reference.forward`."""
+    return forward_and_keys(*arguments, **options)[:2]
