@@ -20,6 +20,7 @@ from attn_kernels_shared.runtime.card import peak_mib  # noqa: E402
 from attn_kernels_transformers import patch  # noqa: E402
 
 LENGTHS = [2**n for n in (11, 12, 13, 15, 17)]
+CHECKPOINTED = 2**17  # training this long takes activation checkpointing, and trains the indexers
 DEVICE, VOCAB, LAYERS = "cuda", 256, 2
 DENSE = {"intermediate_size": 128, "mlp_layer_types": ["dense"] * LAYERS}
 INDEXED = {"layer_types": ["indexed_attention"] * LAYERS}
@@ -75,6 +76,8 @@ def prefill(model: Any, ids: torch.Tensor, patched: Any) -> Step:
 def training(model: Any, ids: torch.Tensor, patched: Any, weight: float | None = None) -> Step:
     """The stock model cannot train its indexers. With a `weight`, the patched one does."""
     model.train()
+    if ids.shape[1] >= CHECKPOINTED:
+        model.activation_checkpointing_enable()
 
     def step() -> None:
         if model is patched:
@@ -130,19 +133,24 @@ def compare(kind: Callable[..., Step], families: list[str]) -> Iterator[Row]:
         models = both_models(model_type)
         stock, patched = (partial(kind, x) for x in models.values())
         makers = {"stock": stock, "no cuDNN": partial(without_cudnn, stock), "patched": patched}
+        if kind is not decoding:
+            del makers["no cuDNN"]
         if kind is training:
             makers["with indexers"] = partial(patched, weight=1.0)
         for tokens in LENGTHS:
             ids = torch.randint(VOCAB, (1, tokens), device=DEVICE)
             if overflows(models["stock"], tokens):
                 makers = {name: x for name, x in makers.items() if name not in STOCK}
+            if kind is training and tokens >= CHECKPOINTED:
+                makers = {name: x for name, x in makers.items() if name == "with indexers"}
             tried = {
                 name: fitting(partial(x, ids, models["patched"])) for name, x in makers.items()
             }
             steps = {name: result for name, result in tried.items() if result is not None}
             if not (makers := {name: makers[name] for name in steps}):
                 break
-            times = bench.medians_ms(*(from_idle(x) for x, _ in steps.values()), budget_ms=100)
+            calls = (from_idle(x) for x, _ in steps.values())
+            times = bench.medians_ms(*calls, budget_ms=100, compiled=True)
             row: Row = {"case": f"{model_type.removesuffix('_text')}, {tokens // 1024}k"}
             row |= {f"{name} ms": ms for name, ms in zip(steps, times, strict=True)}
             if kind is decoding:
@@ -155,7 +163,7 @@ def compare(kind: Callable[..., Step], families: list[str]) -> Iterator[Row]:
 
 def one_layer() -> Iterator[Row]:
     for row in compare(attention, ["deepseek_v32"]):
-        for name in (*STOCK, "patched"):
+        for name in ("stock", "patched"):
             if f"{name} ms" in row:
                 figures = {"ms": row[f"{name} ms"], "peak MiB": row[f"{name} MiB"]}
                 yield {"case": row["case"], "implementation": name, **figures}

@@ -21,6 +21,7 @@ from tiny import (
     train_step,
 )
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers.integrations.finegrained_fp8 import FP8Linear
 
 from attn_kernels_transformers import log_indexer_loss, patch, unpatch
 
@@ -97,6 +98,44 @@ def test_fsdp2_in_mixed_precision(name, tmp_path):
         assert error(gradients(model, DEVICE), exact) < 2 * error(on_cpu, exact)
     finally:
         dist.destroy_process_group()
+
+
+def in_fp8(model):
+    """Put transformers' block-scaled layer in the place of each of the attention's."""
+    for name, linear in list(model.named_modules()):
+        if "self_attn" in name and isinstance(linear, torch.nn.Linear):
+            layer = FP8Linear(linear.in_features, linear.out_features, (8, 8))
+            blocks = linear.weight.detach().unflatten(0, (-1, 8)).unflatten(2, (-1, 8))
+            scale = blocks.abs().amax((1, 3), keepdim=True).clamp(min=1e-9) / 448
+            layer.weight.data.copy_((blocks / scale).view_as(linear.weight))
+            layer.weight_scale_inv.data.copy_(scale[:, 0, :, 0])
+            model.set_submodule(name, layer.requires_grad_(False))
+    return model
+
+
+@each("glm_moe_dsa")
+@torch.no_grad()
+def test_block_scaled_fp8_layers(name, monkeypatch):
+    """Their product is a download from the hub, so it is done here in plain PyTorch."""
+
+    def product(x, weight, scale, *options):
+        if x.dtype != torch.float32 or torch.is_autocast_enabled(x.device.type):
+            groups = x.float().unflatten(-1, (-1, 8))
+            unit = groups.abs().amax(-1, keepdim=True).clamp(min=1e-9) / 448
+            x = ((groups / unit).to(weight.dtype).float() * unit).flatten(-2)
+        return x @ (weight.float() * scale.kron(scale.new_ones(8, 8))).T
+
+    def prefill_and_step(model, input_ids):
+        first = model(input_ids[:, :-1], use_cache=True)
+        return first.logits.cpu(), model(input_ids[:, -1:], cache=first.cache).logits.cpu()
+
+    monkeypatch.setattr("transformers.integrations.finegrained_fp8.fp8_linear", product)
+    patched, inputs = in_fp8(with_ties(ours(name))), {"input_ids": text(8, 30)}
+    stock = unpatch(copy.deepcopy(patched))
+    exact = prefill_and_step(stock, **inputs)
+    got, theirs = (in_bf16(prefill_and_step, model, inputs) for model in (patched, stock))
+    for x, y, truth in zip(got, theirs, exact, strict=True):
+        assert error(x, truth) < 2 * error(y, truth) < 1
 
 
 @each("deepseek_v32", "deepseek_v4", "qwen4")

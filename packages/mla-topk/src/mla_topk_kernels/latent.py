@@ -53,8 +53,9 @@ def _in_absorbed_form(x: _Inputs) -> _Attended:
         else:
             target = partial(attention_target, q, kv, chosen)
         if decodes(len(q), *x.latent.shape) and not torch.is_grad_enabled():
-            first, end = seen[:, :1], seen[:, 1:]
-            slots = torch.where((chosen >= 0) & (chosen < end - first), first + chosen, -1)
+            first, end = seen.split(1, 1)
+            slots = first + chosen  # one that wraps is negative, and so ignored
+            slots.masked_fill_((chosen < 0) | (slots >= end), -1)
             q, cache = checks.to_working_dtype(q=q, latent=kv)
             out, lse = sparse_mla_decode(q, cache[None], slots, **options)
         else:

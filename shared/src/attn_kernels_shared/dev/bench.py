@@ -22,11 +22,14 @@ from .testing import capture, output_and_gradients
 _CACHE_BYTES = 256 * 2**20  # several times any GPU's L2
 
 
-def medians_ms(*calls: Callable[[], object], budget_ms: float = 150) -> list[float]:
+def medians_ms(
+    *calls: Callable[[], object], budget_ms: float = 150, compiled: bool = False
+) -> list[float]:
     """Time each call on the GPU with events, from a cold L2, and return the medians.
 
     They take turns, so that all meet the card equally warm. `budget_ms` is for each. Calls that
-    exceed it are timed three times, or once if they take seconds.
+    exceed it are timed three times, or once if they take seconds. A first round that compiles them
+    is not timed, unless they are `compiled`.
     """
     flush = torch.empty(_CACHE_BYTES, dtype=torch.int8, device="cuda")
 
@@ -44,7 +47,8 @@ def medians_ms(*calls: Callable[[], object], budget_ms: float = 150) -> list[flo
         times = [[start.elapsed_time(end) for start, end in each] for each in events]
         return [float(statistics.median(column)) for column in zip(*times, strict=True)]
 
-    timed(1)  # which compiles
+    if not compiled:
+        timed(1)
     estimate = statistics.mean(first := timed(1))
     return first if estimate > 500 else timed(max(3, min(200, round(budget_ms / estimate))))
 

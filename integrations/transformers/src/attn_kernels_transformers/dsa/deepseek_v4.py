@@ -53,19 +53,18 @@ def scorer_forward(scorer: Any, x: Tensor) -> Tensor:
 
 
 def _window(layer: Any, layout: Layout, cache: Any) -> Tensor:
-    """`[B,T,W]`: where each query's recent tokens will be in the layer's keys, or -1."""
+    """`[B,T,W]`: where each query's recent tokens will be in the layer's keys, or below 0."""
     tokens, counts = layout.end.shape[1], layout.counts
     first_query = 0
     if cache is not None:
         dropped = cache.get_mask_sizes(tokens, layer.layer_idx)[1]
         first_query = cache.get_query_offset(layer.layer_idx) - dropped
-    steps = partial(torch.arange, device=counts.device)
+    steps = partial(torch.arange, dtype=torch.int32, device=counts.device)
     since_first = steps(tokens)[:, None] - steps(layer.sliding_window)
     # Padded, because PyTorch 2.11's Inductor fails on a clamped index that reaches a `cat`.
     kept = F.pad(counts.diff() > 0, (layer.sliding_window, 0))
     kept = kept[:, kept.shape[1] - tokens + since_first]
-    place = first_query + since_first
-    return torch.where(kept & (place >= 0), place, -1)
+    return torch.where(kept, first_query + since_first, -1)
 
 
 def attention_forward(

@@ -8,10 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.deepseek_v32.modeling_deepseek_v32 import (
-    apply_rotary_pos_emb,
-    apply_rotary_pos_emb_interleave,
-)
 
 from mla_topk_kernels import latent_attn
 
@@ -20,10 +16,16 @@ from .selection import Index, Selection, head_weights, token_index
 
 
 def _rotate(q: Tensor, k: Tensor, rope: Any, interleaved: bool) -> tuple[Tensor, Tensor]:
-    """RoPE on `[B,T,heads,Dr]`. Under autocast, the tables would make it fp32."""
-    rotate = apply_rotary_pos_emb_interleave if interleaved else apply_rotary_pos_emb
-    turned_q, turned_k = rotate(q, k, *rope, unsqueeze_dim=2)
-    return turned_q.to(q.dtype), turned_k.to(q.dtype)
+    """The stock RoPE, bit for bit, on `[B,T,heads,Dr]`.
+
+    k turns as one more head, which halves the launches that an eager decoding step waits for.
+    """
+    x = torch.cat([q, k], 2)
+    cos, sin = (table[:, :, None, : x.shape[3] // 2] for table in rope)
+    first, second = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
+    x = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+    turned_q, turned_k = x.to(q.dtype).split([q.shape[2], k.shape[2]], 2)  # fp32 tables promote it
+    return turned_q, turned_k.contiguous()  # or a cached view would keep all of x alive
 
 
 def indexer_forward(

@@ -17,7 +17,6 @@ from dsa_indexer_kernels import (
 from ..decoder import Step
 from ..layout import Layout, key_ranges
 
-PAGE = 64  # the decoding kernel reads a row of the cache as pages of this size
 FEW_QUERIES = 8  # up to this many a row are decoded, such as draft tokens
 
 
@@ -79,13 +78,11 @@ def pooled_index(
 
 def _decode(index: Index) -> Tensor:
     (batch, tokens), device = index.end.shape, index.q.device
-    keys = index.keys.to(working_dtype(index.q))
-    if spare := -keys.shape[1] % PAGE:
-        keys = F.pad(keys, (0, 0, 0, spare))
-    pages = keys.contiguous().view(-1, PAGE, keys.shape[2])
-    table = torch.arange(len(pages), dtype=torch.int32, device=device).view(batch, -1)
+    keys = index.keys.to(working_dtype(index.q)).contiguous()
+    pages = keys.view(-1, 1, keys.shape[2])  # of one key each, so that any length is whole pages
+    table = torch.arange(len(pages), dtype=torch.int32, device=device).view(keys.shape[:2])
     requests = None if tokens == 1 else torch.arange(batch * tokens, device=device) // tokens
-    q, weights, lengths = index.q.flatten(0, 1), index.weights.flatten(0, 1), index.end.flatten()
+    q, weights, lengths = (x.flatten(0, 1) for x in (index.q, index.weights, index.end.int()))
     return indexer_topk_decode(q, weights, pages, table, lengths, index.topk, requests=requests)[0]
 
 
