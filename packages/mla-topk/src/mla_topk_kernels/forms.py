@@ -1,12 +1,12 @@
 """Which of MLA's two forms is the faster, from shapes alone.
 
 The per-head form computes on every visible key, so its cost for a token grows with the sequence.
-The absorbed form's grows with K, and hardly falls below 64 heads. The constants are an H100's, for
+The absorbed form's grows with K, and falls little below 64 heads. The constants are an H100's, for
 a forward and a backward.
 """
 
 _ABSORBED_COST = 3.5  # of a chosen key's channel, over that of a visible key's, which half are
-_FEWEST_HEADS = 52  # fewer cost the absorbed form as much as these
+_FEWEST_HEADS = 44  # fewer cost the absorbed form about as much, or less if neighbours choose alike
 _WIDEST_HEAD = 256
 _SLAB_ROWS = 2**21
 _MOST_KEYS_EACH = 8  # the per-head form expands every latent, however few the queries
