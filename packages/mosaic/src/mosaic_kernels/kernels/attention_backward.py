@@ -16,6 +16,7 @@ from .._shared.runtime.sizes import ceil_div
 from .._shared.triton_tools.addressing import View, view
 from .._shared.triton_tools.softmax import LOG2_E
 from .attention_queries import add_grad_q
+from .invert import Inverse
 from .prepare import Softmax, prepare
 from .tiles import fetch_tile, window_walk, without_rows
 
@@ -107,7 +108,7 @@ def accumulate(
     *,
     window: int | None = None,
     block_size: int | None = None,
-    lists: Tensor | None = None,
+    inverse: Inverse | None = None,
     keep: Tensor | None = None,
 ) -> Tensor:
     """Return the sums `[B,H+2·Hkv,padded,width]` of q, k and v. All inputs must be addressable.
@@ -116,11 +117,9 @@ def accumulate(
     """
     (batch, tokens, heads, dim), kv_heads = q.shape, k.shape[2]
     tiling = flash.backward_tiling(dim, block_size).for_this_mode()
-    statistics, sums, inverse, parts = prepared = prepare(
-        source, q, k, block_size, lists, tiling.ordered
-    )
+    statistics, sums = prepared = prepare(source, q, k, block_size)
     holes = None if keep is None else flash.holes_of(keep, sums.shape[2])
-    parts = parts or ceil_div(tokens, tiling.block_size)
+    lists, tables, parts = inverse or (None, None, ceil_div(tokens, tiling.block_size))
     backward_kernel(
         batch
         * (kv_heads if tiling.ordered else heads)
@@ -132,7 +131,7 @@ def accumulate(
         q_desc=flash.describe(q, tiling),
         grad_out_desc=flash.describe(grad_out, tiling),
         statistics_desc=flash.describe_statistics(statistics, tiling),
-        inverse_ptr=inverse,
+        inverse_ptr=tables,
         holes_ptr=holes,
         sums_ptr=sums,
         batches=batch,
@@ -141,7 +140,7 @@ def accumulate(
         heads=heads,
         kv_heads=kv_heads,
         window=min(window or tokens, tokens),
-        inverse_length=0 if inverse is None else inverse.shape[1],
+        inverse_length=0 if tables is None else tables.shape[2],
         parts=parts,
         log2_scale=scale * LOG2_E,
         softcap=softcap,

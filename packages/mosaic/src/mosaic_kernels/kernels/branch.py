@@ -11,6 +11,7 @@ from . import config
 from .attention_backward import accumulate
 from .attention_forward import attend
 from .gradients import write_gradients
+from .invert import Inverse, invert
 from .lists import distinct_blocks
 from .prepare import Softmax
 
@@ -53,6 +54,8 @@ def _slabs(q: Tensor, k: Tensor, keys_seen: int) -> Iterator[tuple[tuple[slice, 
     (batch, tokens, heads, _), kv_heads = q.shape, k.shape[2]
     ratio = heads // kv_heads
     groups = ceil_div(config.SLAB_PAIRS, ratio * tokens * max(keys_seen, 1))
+    if torch.are_deterministic_algorithms_enabled():  # its programs are too few and long for slabs
+        groups = batch * kv_heads
     rows, groups = ceil_div(groups, kv_heads), min(groups, kv_heads)
     for row in range(0, batch, rows):
         own = slice(row, row + rows), slice(None)
@@ -77,17 +80,18 @@ def backward(
     """Launch the backward pass. See `reference.backward`."""
     grad_out, q, k, v, out = map(addressable, (grad_out, q, k, v, out))
     grad_q, grad_k, grad_v = (x.new_empty(x.shape) for x in (q, k, v))
-    keys_seen = block_size * (1 if lists is None else lists.shape[3])
-    for of_q, of_kv in _slabs(q, k, keys_seen):
+    lse, grad_lse = lse.contiguous(), None if grad_lse is None else grad_lse.contiguous()
+    inverse = None if lists is None else invert(lists.contiguous())
+    for of_q, of_kv in _slabs(q, k, block_size * (1 if lists is None else lists.shape[3])):
         upstream = grad_out[of_q], None if grad_lse is None else grad_lse[of_q]
         source = Softmax(*upstream, out[of_q], lse[of_q])
         inputs = upstream[0], source, q[of_q], k[of_kv], v[of_kv], scale, softcap
         kept = None if keep is None else keep[of_q[0]]
-        if lists is None:
+        if inverse is None:
             sums = accumulate(*inputs, window=block_size, keep=kept)
         else:
-            own = lists[of_kv].contiguous()
-            sums = accumulate(*inputs, block_size=block_size, lists=own, keep=kept)
+            own = Inverse(inverse.lists[of_kv], inverse.tables[of_kv[::2]], inverse.parts)
+            sums = accumulate(*inputs, block_size=block_size, inverse=own, keep=kept)
         write_gradients(sums, (grad_q[of_q], grad_k[of_kv], grad_v[of_kv]), scale)
         del sums  # so that the next slab's can take their memory
     return grad_q, grad_k, grad_v

@@ -3,7 +3,8 @@
 from .._shared import flash
 
 LIST_CHUNK = 32  # the indices of a row that `lists` compares at once
-INVERT_CHUNK = 1024  # the indices that `invert` files at once
+INVERT_CHUNK = 4096  # the indices that `invert` files at once
+INVERT_WARPS = 16
 SLAB_PAIRS = 2**29  # of queries and keys in a launch of the backward: enough to hide its ragged end
 
 

@@ -9,38 +9,25 @@ A head's inverse is that table, then the query blocks that its ranges point at, 
 cursors. They share a tensor, since each allocation takes the host half as long as a launch.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._shared.runtime.sizes import ceil_div
 from . import config
 
 _CHUNK = tl.constexpr(config.INVERT_CHUNK)
 
 
-class Sizes(NamedTuple):
-    blocks: Any = 0
-    slots: Any = 0
-    longest: Any = 0  # the most choosers in a part
-    parts: Any = 0
-    length: Any = 0  # of one KV head's inverse
+class Inverse(NamedTuple):
+    """A selection, and who chose each block."""
 
-
-def sizes_of(lists: Tensor, whole: bool) -> Sizes:
-    """The sizes for lists `[B,N,Hkv,n]`, whose inverses may be kept `whole`."""
-    _, blocks, _, slots = lists.shape
-    longest = blocks if whole else config.longest_list(slots)
-    parts = blocks + blocks * slots // longest
-    return Sizes(blocks, slots, longest, parts, 3 * parts + blocks * slots + blocks)
-
-
-def put_in_order(inverse: Tensor, lists: Tensor, sizes: Sizes) -> None:
-    """Sort each block's choosers, which `invert` files as they happen to come."""
-    chosen = lists.where(lists >= 0, sizes.blocks).transpose(1, 2).reshape(len(inverse), -1)
-    filed = inverse[:, 3 * sizes.parts :][:, : chosen.shape[1]]
-    filed.copy_(chosen.argsort(stable=True) // max(sizes.slots, 1))
+    lists: Tensor  # [B,N,Hkv,n]
+    tables: Tensor  # [B,Hkv,length]
+    parts: int  # the rows of each table
 
 
 @triton.jit
@@ -52,17 +39,18 @@ def _store_part(
     tl.store(ptr + 2, end, valid)
 
 
-@triton.jit
-def invert(
-    lists_ptr: tl.tensor,
+@triton.jit(do_not_specialize=["kv_heads", "blocks", "slots", "longest", "parts", "length"])
+def invert_kernel(
+    lists_ptr: tl.tensor,  # of distinct blocks, where -1 is none
     inverse_ptr: tl.tensor,
-    group: tl.tensor,
     kv_heads: tl.tensor,
-    sizes: Sizes,
+    blocks: tl.tensor,
+    slots: tl.tensor,
+    longest: tl.tensor,  # the most choosers in a part
+    parts: tl.tensor,
+    length: tl.tensor,  # of one KV head's inverse
 ) -> None:
-    """Invert one KV head's lists of distinct blocks, where -1 is none. `group` counts all heads."""
-    blocks, slots, longest, parts, length = sizes
-    group, lanes = group.to(tl.int64), tl.arange(0, _CHUNK)
+    group, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, _CHUNK)
     lists_ptr += (group // kv_heads * blocks * kv_heads + group % kv_heads) * slots
     inverse_ptr += group * length
     cursors_ptr = inverse_ptr + length - blocks
@@ -108,3 +96,29 @@ def _lay_out(
             _store_part(row + part * 3, block, start, tl.minimum(start + longest, end), start < end)
         filed += tl.sum(count)
         further_parts += tl.sum(further)
+
+
+def invert(lists: Tensor) -> Inverse:
+    """Invert contiguous lists. In deterministic mode a block's choosers stay whole, and rise."""
+    batch, blocks, kv_heads, slots = lists.shape
+    ordered = torch.are_deterministic_algorithms_enabled()
+    longest = blocks if ordered else config.longest_list(slots)
+    parts = blocks + blocks * slots // longest
+    length = ceil_div(3 * parts + blocks * slots + blocks, 4) * 4  # so that any head's is aligned
+    tables = lists.new_empty(batch, kv_heads, length)
+    invert_kernel[(batch * kv_heads,)](
+        lists_ptr=lists,
+        inverse_ptr=tables,
+        kv_heads=kv_heads,
+        blocks=blocks,
+        slots=slots,
+        longest=longest,
+        parts=parts,
+        length=length,
+        num_warps=config.INVERT_WARPS,
+    )
+    if ordered:  # the kernel files them as they happen to come
+        chosen = lists.where(lists >= 0, blocks).transpose(1, 2).flatten(2)
+        filed = tables[..., 3 * parts :][..., : blocks * slots]
+        filed.copy_(chosen.argsort(stable=True) // max(slots, 1))
+    return Inverse(lists, tables, parts)

@@ -9,6 +9,7 @@ from .._shared.triton_tools.addressing import addressable
 from .attention_backward import accumulate
 from .attention_forward import attend
 from .gradients import write_gradients
+from .invert import invert
 from .pool import pool
 from .prepare import Softmax
 from .select import select
@@ -116,7 +117,7 @@ def mixed_backward(
     grad_branches, own, grad_compressed, grad_weights = ungate(
         grad_out, weights.contiguous(), *outputs, block_size
     )
-    lists, pooled_sums = _given(saved.lists), None
+    inverse, pooled_sums = invert(saved.lists) if saved.lists.numel() else None, None
     sums = accumulate(
         grad_branches,
         own,
@@ -127,7 +128,7 @@ def mixed_backward(
         softcap,
         window=window,
         block_size=block_size,
-        lists=lists,
+        inverse=inverse,
     )
     del grad_branches  # so that the gradients can take its memory
     if grad_compressed is not None:
