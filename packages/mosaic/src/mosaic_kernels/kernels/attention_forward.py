@@ -14,6 +14,7 @@ from .._shared import flash
 from .._shared.runtime.sizes import ceil_div
 from .._shared.triton_tools.addressing import View, view
 from .._shared.triton_tools.softmax import LOG2_E
+from . import config
 from .tiles import fetch_tile, window_walk, without_keys
 
 
@@ -49,6 +50,7 @@ def forward_kernel(
     log2_scale: tl.tensor,
     softcap: tl.tensor,
     LOCAL: tl.constexpr,
+    ONCE: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
     program, ratio, tiles = tl.program_id(0), heads // kv_heads, tl.cdiv(tokens, TILING.rows)
@@ -60,8 +62,6 @@ def forward_kernel(
     base = (batch.to(tl.int64) * tokens + first) * heads + head
     branch = batches.to(tl.int64) * tokens * heads
     local_ptr = out_ptr if branches_ptr is None else branches_ptr
-    # In fp16, two passes of each of two branches would spill.
-    ONCE: tl.constexpr = LOCAL and lists_ptr is not None and k_desc.dtype == tl.float16
 
     if LOCAL:
         queries = fetch_tile(q, batch, head, first, tokens, TILING)  # [queries, width]
@@ -155,4 +155,5 @@ def attend(
         log2_scale=scale * LOG2_E,
         softcap=softcap,
         LOCAL=int(window is not None),
+        ONCE=window is not None and lists is not None and config.mixes_in_one_pass(q.dtype),
     )
