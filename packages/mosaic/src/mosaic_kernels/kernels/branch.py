@@ -53,7 +53,7 @@ def _slabs(q: Tensor, k: Tensor, keys_seen: int) -> Iterator[tuple[tuple[slice, 
     """Index q and k a few groups of heads at a time, so that their fp32 sums stay small."""
     (batch, tokens, heads, _), kv_heads = q.shape, k.shape[2]
     ratio = heads // kv_heads
-    groups = ceil_div(config.SLAB_PAIRS, ratio * tokens * max(keys_seen, 1))
+    groups = ceil_div(config.SLAB_PAIRS, ratio * tokens * min(max(keys_seen, 1), tokens))
     if torch.are_deterministic_algorithms_enabled():  # its programs are too few and long for slabs
         groups = batch * kv_heads
     rows, groups = ceil_div(groups, kv_heads), min(groups, kv_heads)
