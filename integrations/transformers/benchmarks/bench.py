@@ -132,9 +132,10 @@ def compare(kind: Callable[..., Step], families: list[str]) -> Iterator[Row]:
     for model_type in families:
         models = both_models(model_type)
         stock, patched = (partial(kind, x) for x in models.values())
-        makers = {"stock": stock, "no cuDNN": partial(without_cudnn, stock), "patched": patched}
-        if kind is not decoding:
-            del makers["no cuDNN"]
+        makers = {"stock": stock}
+        if kind is decoding:
+            makers["no cuDNN"] = partial(without_cudnn, stock)
+        makers["patched"] = patched
         if kind is training:
             makers["with indexers"] = partial(patched, weight=1.0)
         for tokens in LENGTHS:

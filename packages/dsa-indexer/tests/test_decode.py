@@ -48,7 +48,8 @@ def test_it_is_indexer_topk(device, dtype, fp8):
 
 @both_caches
 @pytest.mark.parametrize(
-    ("heads", "dim", "page_size"), [(64, 128, 64), (16, 128, 1), (32, 128, 256), (5, 40, 48)]
+    ("heads", "dim", "page_size"),
+    [(64, 128, 64), (16, 128, 16), (16, 128, 1), (32, 128, 256), (5, 40, 48)],
 )
 def test_ragged_requests(make, fp8, heads, dim, page_size):
     x = make([0, 1, 63, 65, 700, 300], heads, dim, fp8=fp8, page_size=page_size)

@@ -178,6 +178,7 @@ def _sort_shapes(q_labels: Tensor, k_labels: Tensor, *others: Any) -> tuple[Tens
     return counts.new_empty(*counts.shape, tokens, dtype=torch.int64), counts
 
 
+@forward.register_fake
 def _forward_shapes(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
     batch, tokens, heads, _ = q.shape
     return q.new_empty(q.shape), q.new_empty(batch, heads, tokens, dtype=precise_dtype(q.dtype))
@@ -207,6 +208,5 @@ def _differentiate(ctx: Any, grad_out: Tensor | None, *unused: None) -> tuple[Te
     return for_each_input(ctx, grads)
 
 
-forward.register_fake(_forward_shapes)
 forward.register_autograd(_differentiate, setup_context=_save)
 forward_and_keys.register_autograd(_differentiate, setup_context=_save)

@@ -31,8 +31,8 @@ from .launch import Kernel, describe, describe_statistics, describe_tail
 from .marks import Marked, store_marks
 from .queries import Queries, load_statistics, locate_queries, store_statistics
 from .registers import (
+    along,
     arrive,
-    by_row,
     fetch,
     fetch_parts,
     finite,
@@ -55,10 +55,10 @@ __all__ = [
     "Walk",
     "accumulate",
     "add_to_sums",
+    "along",
     "arrive",
     "attend",
     "backward_tiling",
-    "by_row",
     "close_softmax",
     "describe",
     "describe_statistics",

@@ -100,11 +100,10 @@ def arrive(tile: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def by_row(x: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
-    """Let what was reduced from the rows of a `fetch` combine with `rows`."""
+def along(AXIS: tl.constexpr, x: tl.tensor, tile: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """Let a vector stand for the rows of a tile (AXIS=0), or for its columns (AXIS=1)."""
     if TILING.gluon:
-        layout: tl.constexpr = product_layout(TILING.width, TILING.warps, TILING.groups)
-        x = gl.convert_layout(x, gl.SliceLayout(1, layout))
+        x = gl.convert_layout(x, gl.SliceLayout(1 - AXIS, tile.type.layout))
     return x
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents
 
 from .._shared import flash
+from .._shared.flash import along
 from .._shared.runtime.card import architecture
 from .._shared.triton_tools.addressing import View, view
 from .._shared.triton_tools.softmax import LOG2_E
@@ -27,7 +28,7 @@ from .config import tilings_for
 from .inverse import invert, solve
 from .memory import Rows, by_head, fetch_input, fetch_result, is_real, store_result
 from .primitives import gates
-from .products import along, diagonal_places, pair_products, product, row_products
+from .products import diagonal_places, pair_products, product, row_products
 from .statistics import lse_at, statistics_of
 
 
@@ -88,7 +89,7 @@ def backward_keys_kernel(
     GRAD_K: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    if COPY_ENGINE:  # which came with such launches
+    if COPY_ENGINE:  # a card that has one can also start the next launch early
         gdc_launch_dependents()
     if SOLVE:
         tile, head, progress_ptr = take_ticket(tiles_ptr, counters_ptr, heads, together)

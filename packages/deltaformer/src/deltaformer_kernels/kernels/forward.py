@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shared import flash
+from .._shared.flash import along
 from .._shared.runtime.card import architecture
 from .._shared.triton_tools.addressing import View, addressable, view
 from .._shared.triton_tools.softmax import LOG2_E, softmax_step
@@ -21,7 +22,7 @@ from .config import tilings_for
 from .inverse import invert, solve
 from .memory import Rows, by_head, fetch_input, fetch_result, is_real, previous, store_result
 from .primitives import finish_softmax, gates
-from .products import along, pair_products, product
+from .products import pair_products, product
 
 
 @flash.Kernel

@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from .._shared.flash import ring
+from .._shared.flash import along, ring
 from .._shared.flash.registers import product_layout
 
 
@@ -37,14 +37,6 @@ def laid_out(x: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
     """Let a tile combine with the result of a product of its shape."""
     if TILING.gluon:
         x = gl.convert_layout(x, product_layout(x.shape[1], TILING.warps))
-    return x
-
-
-@triton.jit
-def along(AXIS: tl.constexpr, x: tl.tensor, tile: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
-    """Let a vector stand for the rows of a tile (AXIS=0), or for its columns (AXIS=1)."""
-    if TILING.gluon:
-        x = gl.convert_layout(x, gl.SliceLayout(1 - AXIS, tile.type.layout))
     return x
 
 

@@ -56,7 +56,8 @@ def backward_queries_kernel(
         outputs = flash.fetch(row_pointers(out, batch, token, head), kept, TILING)
         lse = tl.load(lse_ptr + base + token, kept, 0.0)
         mark, delta = mark_and_delta(queries, upstream, outputs)
-        lse, delta = lse + flash.by_row(mark, TILING), flash.by_row(delta, TILING)
+        lse += flash.along(0, mark, total, TILING)
+        delta = flash.along(0, delta, total, TILING)
 
         row = (base + slot) * TILING.dim
         flash.store(queries_ptr + row, slot < tokens, flash.finite(queries), TILING)
