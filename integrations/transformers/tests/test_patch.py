@@ -199,3 +199,13 @@ def test_an_old_transformers_is_named():
     with pytest.raises(ValueError, match=message):
         model.generate(tokens, max_new_tokens=2)
     assert model.generate(tokens, max_new_tokens=2, use_cache=False).shape == (1, 8)
+
+
+def test_a_norm_that_another_library_replaced_is_left_alone():
+    model = stock_model("deepseek_v32")
+    layer = model.model.layers[0].self_attn
+    layer.q_a_layernorm.forward = theirs = torch.tanh
+    patch(model)
+    assert layer.q_a_layernorm.forward is theirs
+    assert "forward" in vars(layer.kv_a_layernorm)
+    assert "forward" not in vars(unpatch(model).model.layers[0].self_attn.kv_a_layernorm)

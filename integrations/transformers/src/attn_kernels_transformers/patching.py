@@ -1,6 +1,6 @@
 """`patch` and `unpatch`, for the released DSA models."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,7 +16,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 class _Family(NamedTuple):
-    file: str  # in `dsa`, with the `FORWARDS` of its modules and `covered`
+    file: str  # in `dsa`, with the `FORWARDS` of its modules, its `NORM` and `covered`
     packing: str = "any"  # or the one keyword that packs its sequences, or "none"
 
 
@@ -69,10 +69,19 @@ def _stock_decoder(model: nn.Module) -> Any:
     )
 
 
-def _replacements(attention: nn.Module, forwards: dict[str, Callable[..., Any]]) -> Iterator[Any]:
+def _is_stock_norm(module: nn.Module) -> bool:
+    """One that another library has replaced or fused already is left as it is."""
+    kind = type(module)
+    is_theirs = kind.forward.__module__.startswith("transformers.models.")
+    return kind.__name__.endswith("RMSNorm") and is_theirs and not has_own_forward(module)
+
+
+def _replacements(attention: nn.Module, family: Any) -> Iterator[Any]:
     """Pair a layer's modules with their new forwards. peft may hold several copies of one."""
     for module in attention.modules():
-        for suffix, forward in forwards.items():
+        if _is_stock_norm(module):
+            yield module, family.NORM
+        for suffix, forward in family.FORWARDS.items():
             if type(module).__name__.endswith(suffix):
                 # Tensor parallelism wraps a module that has sharded weights, to make them local.
                 sharded = any(hasattr(x, "device_mesh") for x in module.parameters(recurse=False))
@@ -122,7 +131,7 @@ def patch(model: Model, *, stage: str = "sparse", indexer_loss_weight: float | N
     family = import_module(f".dsa.{_FAMILIES[model_type].file}", __package__)
     plan = _Patched(model_type, sparse[0], family.covered(config))
     plan.train_indexers(stage, indexer_loss_weight)
-    for module, forward in [pair for x in layers for pair in _replacements(x, family.FORWARDS)]:
+    for module, forward in [pair for x in layers for pair in _replacements(x, family)]:
         replace_forward(module, forward)
     install(model, decoder, plan)
     return model

@@ -6,15 +6,20 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb, compress_kv
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import compress_kv
 
 from mla_topk_kernels import attention_target, sparse_mla, sparse_mla_decode
 
 from ..decoder import Step
 from ..layout import Layout, key_ranges
+from . import norms
+from .rope import Turn, rotate
 from .selection import FEW_QUERIES, Index, Selection, head_weights, pooled_index, working_dtype
 
-_rotate = partial(apply_rotary_pos_emb, unsqueeze_dim=2)
+
+def _rotate(rope: Any, *xs: Tensor, backwards: bool = False) -> tuple[Tensor, ...]:
+    size = rope[0].shape[2]
+    return rotate(rope, Turn(xs[0].shape[3] - size, size, True, True, True, backwards), *xs)
 
 
 def _pooled(module: Any, x: Tensor, counts: Tensor, cache: Any, name: str) -> Tensor:
@@ -23,7 +28,7 @@ def _pooled(module: Any, x: Tensor, counts: Tensor, cache: Any, name: str) -> Te
     inputs = module.kv_proj(x), module.gate_proj(x), module.position_bias, counts
     k, positions, tail, runs = compress_kv(*inputs, tail=tail, overlap_groups=1)
     k = module.kv_norm(k)
-    k = _rotate(k[:, :, None], *module.rotary_emb(k, positions, "compress"))[:, :, 0]
+    k = _rotate(module.rotary_emb(k, positions, "compress"), k[:, :, None])[0][:, :, 0]
     if cache is None:
         return k
     return cache.update_compressed_states(
@@ -42,7 +47,7 @@ def compressor_forward(
 def indexer_forward(
     indexer: Any, x: Tensor, q_latent: Tensor, rope: Any, step: Step, cache: Any
 ) -> Index:
-    q = _rotate(indexer.q_b_proj(q_latent).unflatten(2, (-1, indexer.head_dim)), *rope)
+    (q,) = _rotate(rope, indexer.q_b_proj(q_latent).unflatten(2, (-1, indexer.head_dim)))
     layout, k = step.layout, _pooled(indexer, x, step.layout.counts, cache, "indexer")
     weights, sizes = indexer.scorer(x), (indexer.index_topk, indexer.compress_rate)
     return pooled_index(q, weights, k, *sizes, layout, layout.counts)
@@ -52,19 +57,27 @@ def scorer_forward(scorer: Any, x: Tensor) -> Tensor:
     return head_weights(scorer.weights_proj, x)
 
 
-def _window(layer: Any, layout: Layout, cache: Any) -> Tensor:
-    """`[B,T,W]`: where each query's recent tokens will be in the layer's keys, or below 0."""
-    tokens, counts = layout.end.shape[1], layout.counts
-    first_query = 0
-    if cache is not None:
-        dropped = cache.get_mask_sizes(tokens, layer.layer_idx)[1]
-        first_query = cache.get_query_offset(layer.layer_idx) - dropped
-    steps = partial(torch.arange, dtype=torch.int32, device=counts.device)
-    since_first = steps(tokens)[:, None] - steps(layer.sliding_window)
-    # Padded, because PyTorch 2.11's Inductor fails on a clamped index that reaches a `cat`.
-    kept = F.pad(counts.diff() > 0, (layer.sliding_window, 0))
-    kept = kept[:, kept.shape[1] - tokens + since_first]
-    return torch.where(kept, first_query + since_first, -1)
+def _first_query(layer: Any, tokens: int, cache: Any) -> Any:
+    """Where the call's first token will be among the recent keys, once a cache has it."""
+    if cache is None:
+        return 0
+    dropped = cache.get_mask_sizes(tokens, layer.layer_idx)[1]
+    return cache.get_query_offset(layer.layer_idx) - dropped
+
+
+def _window(layout: Layout, size: int, first_query: Any) -> Tensor:
+    """`[B·T,size]`: where each query's recent tokens are in the layer's keys, or -1."""
+    tokens = layout.end.shape[1]
+    steps = partial(torch.arange, dtype=torch.int32, device=layout.end.device)
+    back = steps(size)
+    since_first = steps(tokens)[:, None] - back
+    if layout.places is None:
+        kept = back < layout.end[..., None]
+    else:
+        # Padded, because PyTorch 2.11's Inductor fails on a clamped index that reaches a `cat`.
+        kept = F.pad(layout.counts.clamp(min=0).diff() > 0, (size, 0))
+        kept = kept[:, kept.shape[1] - tokens + since_first]
+    return torch.where(kept, first_query + since_first, -1).flatten(0, 1).int()
 
 
 def attention_forward(
@@ -76,15 +89,15 @@ def attention_forward(
     **checked_by_the_decoder: Any,
 ) -> tuple[Tensor, None]:
     x, step, layout = hidden_states, attn_kernels_step, attn_kernels_step.layout
-    (batch, tokens, _), (cos, sin) = x.shape, position_embeddings["compress"]
+    (batch, tokens, _), rope = x.shape, position_embeddings["compress"]
     q_latent = layer.q_a_norm(layer.q_a_proj(x))
     q = layer.q_b_norm(layer.q_b_proj(q_latent).unflatten(2, (-1, layer.head_dim)))
-    q = _rotate(q, cos, sin).flatten(0, 1)
-    recent = _rotate(layer.kv_norm(layer.kv_proj(x))[:, :, None], cos, sin).transpose(1, 2)
-    window = _window(layer, layout, cache)
+    q, recent = _rotate(rope, q, layer.kv_norm(layer.kv_proj(x))[:, :, None])
+    q, recent = q.flatten(0, 1), recent.transpose(1, 2)
+    first_query = _first_query(layer, tokens, cache)
     if cache is not None:
         recent = cache.update(recent, recent, layer.layer_idx)[0]
-    pooled, selection = layer.compressor(x, q_latent, (cos, sin), step, cache)
+    pooled, selection = layer.compressor(x, q_latent, rope, step, cache)
 
     runs, chosen = pooled.shape[1], selection.chosen
     if chosen is None:
@@ -92,18 +105,20 @@ def attention_forward(
         chosen = torch.where(
             every < layout.end.view(-1, 1) // layer.compressor.compress_rate, every, -1
         )
-    window = torch.where(window >= 0, window + runs, -1).flatten(0, 1).int()
-    indices = torch.cat([chosen, window], 1)
+    indices = torch.cat([chosen, _window(layout, layer.sliding_window, runs + first_query)], 1)
     kv = torch.cat([pooled, recent[:, 0]], 1).to(working_dtype(q))
-    ranges = key_ranges(layout.first, layout.kept * kv.shape[1], kv.shape[1])
     options = {"dim_v": layer.head_dim, "sm_scale": layer.scaling, "sink": layer.sinks}
     if layout.continues and tokens <= FEW_QUERIES and not torch.is_grad_enabled():
-        slots = torch.where(indices >= 0, indices + ranges[:, :1], -1)
+        slots = indices
+        if batch > 1:
+            row = torch.arange(batch * tokens, device=x.device)[:, None] // tokens
+            slots = torch.where(indices >= 0, indices + row * kv.shape[1], -1)
         values, lse = sparse_mla_decode(q, kv, slots, **options)
     else:
+        ranges = key_ranges(layout.first, layout.kept * kv.shape[1], kv.shape[1])
         values, lse = sparse_mla(q, kv.flatten(0, 1), indices, key_ranges=ranges, **options)
 
-    values = _rotate(values.unflatten(0, (batch, tokens)), cos, -sin)  # the values were rotated too
+    (values,) = _rotate(rope, values.unflatten(0, (batch, tokens)), backwards=True)  # as kv was
     out = layer.o_a_proj(values.reshape(batch, tokens, layer.config.o_groups, -1))
     out = layer.o_b_proj(out.flatten(2))
     if not selection.learns:
@@ -127,3 +142,4 @@ FORWARDS = {
     "Indexer": indexer_forward,
     "IndexerScorer": scorer_forward,
 }
+NORM = norms.weighted_within

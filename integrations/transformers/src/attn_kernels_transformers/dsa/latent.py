@@ -6,26 +6,14 @@ What a model adds to DeepSeek-V3.2's layer is told by the submodules that it has
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from mla_topk_kernels import latent_attn
 
 from ..decoder import Step
+from . import norms
+from .rope import Turn, rotate
 from .selection import Index, Selection, head_weights, token_index
-
-
-def _rotate(q: Tensor, k: Tensor, rope: Any, interleaved: bool) -> tuple[Tensor, Tensor]:
-    """The stock RoPE, bit for bit, on `[B,T,heads,Dr]`.
-
-    k turns as one more head, which halves the launches that an eager decoding step waits for.
-    """
-    x = torch.cat([q, k], 2)
-    cos, sin = (table[:, :, None, : x.shape[3] // 2] for table in rope)
-    first, second = (x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)
-    x = torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
-    turned_q, turned_k = x.to(q.dtype).split([q.shape[2], k.shape[2]], 2)  # fp32 tables promote it
-    return turned_q, turned_k.contiguous()  # or a cached view would keep all of x alive
 
 
 def indexer_forward(
@@ -43,11 +31,8 @@ def indexer_forward(
         interleaved = getattr(indexer.config, "indexer_rope_interleave", None)
         interleaved = model_type != "deepseek_v32" if interleaved is None else interleaved
         start = indexer.head_dim - rotary if model_type == "hy_v4" else 0
-        sizes = start, rotary, indexer.head_dim - start - rotary
-        q_parts, k_parts = list(q.split(sizes, -1)), list(k.split(sizes, -1))
         rope = [table.detach() for table in call["position_embeddings"]]
-        q_parts[1], k_parts[1] = _rotate(q_parts[1], k_parts[1], rope, interleaved)
-        q, k = torch.cat(q_parts, -1), torch.cat(k_parts, -1)
+        q, k = rotate(rope, Turn(start, rotary, interleaved), q, k)
     weights, topk = head_weights(indexer.weights_proj, x), indexer.index_topk
     return token_index(q, weights, k[:, :, 0], topk, step.layout, cache, indexer.layer_idx)
 
@@ -67,8 +52,8 @@ def _project(layer: Any, x: Tensor, step: Step, cache: Any, call: dict[str, Any]
         latent, k_rotary = layer.kv_a_proj_with_mqa(x).split([layer.kv_lora_rank, rotary], -1)
         latent, k_rotary = layer.kv_a_layernorm(latent), k_rotary[:, :, None]
     if rotary:
-        interleaved = getattr(layer.config, "rope_interleave", True)
-        q_rotary, k_rotary = _rotate(q_rotary, k_rotary, call["position_embeddings"], interleaved)
+        turn = Turn(0, rotary, getattr(layer.config, "rope_interleave", True))
+        q_rotary, k_rotary = rotate(call["position_embeddings"], turn, q_rotary, k_rotary)
     if hasattr(layer, "softmax_scaling"):
         scaled = partial(layer.softmax_scaling, position_ids=call["position_ids"])
         q_plain, q_rotary = (scaled(part, head_dim_first=False) for part in (q_plain, q_rotary))
@@ -142,3 +127,4 @@ def covered(config: Any) -> int:
 
 
 FORWARDS = {"Attention": attention_forward, "Indexer": indexer_forward}
+NORM = norms.weighted_after

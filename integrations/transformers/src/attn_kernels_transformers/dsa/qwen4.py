@@ -5,17 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.models.qwen4.modeling_qwen4 import (
-    apply_rotary_pos_emb,
-    prepare_compression_groups,
-)
+from transformers.models.qwen4.modeling_qwen4 import prepare_compression_groups
 
 from ..caching import with_cached
 from ..decoder import Step
-from . import grouped
+from . import grouped, norms
+from .rope import Turn, rotate
 from .selection import Index, Selection, pooled_index
 
-_rotate = partial(apply_rotary_pos_emb, unsqueeze_dim=2)
+
+def _rotate(rope: Any, *xs: Tensor) -> tuple[Tensor, ...]:
+    """Wider tables widen the results, and so what a cache holds, as in the stock model."""
+    dtype = torch.promote_types(xs[0].dtype, rope[0].dtype)
+    return rotate(rope, Turn(0, rope[0].shape[2]), *(x.to(dtype) for x in xs))
 
 
 def indexer_forward(
@@ -24,21 +26,20 @@ def indexer_forward(
     pool, size, layer_idx = indexer.compress_ratio, indexer.index_head_dim, indexer.layer_idx
     cos, sin = (table.detach().expand(len(x), -1, -1) for table in rope)
     heads = indexer.index_qk_proj(x).unflatten(2, (-1, size))
-    q = _rotate(indexer.q_layernorm(heads[:, :, :-1]), cos=cos, sin=sin)
+    (q,) = _rotate((cos, sin), indexer.q_layernorm(heads[:, :, :-1]))
 
     # A run is rotated as its first token is, so an unfinished one is cached with its angles.
     states = torch.cat([heads[:, :, -1], cos, sin], -1)
     tail = None if cache is None else cache.get_compression_tail(layer_idx)
     runs, tail = prepare_compression_groups(states, counts, pool, tail=tail)
     k = indexer.k_layernorm(runs[..., :size].float().mean(2, keepdim=True).to(heads.dtype))
-    cos, sin = runs[:, :, 0, size:].chunk(2, -1)
-    k = _rotate(k, cos=cos, sin=sin)[:, :, 0]
+    k = _rotate(runs[:, :, 0, size:].chunk(2, -1), k)[0][:, :, 0]
     if cache is not None:
         k = cache.update_compressed_states(
             k, layer_idx, counts, x.shape[1], pool, tail=tail, groups=runs
         )
     weights, topk = q.new_ones(q.shape[:3]), indexer.token_budget // pool
-    return pooled_index(q, weights, k, topk, pool, step.layout, counts)
+    return pooled_index(q, weights, k, topk, pool, step.layout, counts)._replace(averages=False)
 
 
 def attention_forward(
@@ -53,7 +54,7 @@ def attention_forward(
     x, rope, step, size = hidden_states, position_embeddings, attn_kernels_step, layer.head_dim
     q, gate = layer.q_proj(x).unflatten(2, (-1, 2 * size)).chunk(2, -1)
     k, v = (projection(x).unflatten(2, (-1, size)) for projection in (layer.k_proj, layer.v_proj))
-    q, k = _rotate(layer.q_norm(q), layer.k_norm(k), *rope)
+    q, k = _rotate(rope, layer.q_norm(q), layer.k_norm(k))
     k, v = with_cached(k, v, step.layout, cache, layer.layer_idx)
     run_indexer = partial(layer.indexer, x.detach(), rope, attention_mask, step, cache)
 
@@ -68,3 +69,4 @@ def covered(config: Any) -> int:
 
 
 FORWARDS = {"Attention": attention_forward, "Indexer": indexer_forward}
+NORM = norms.weighted_from_one

@@ -18,6 +18,7 @@ from ..decoder import Step
 from ..layout import Layout, key_ranges
 
 FEW_QUERIES = 8  # up to this many a row are decoded, such as draft tokens
+_LEAST_SLICE, _SLICE_PAIRS = 1024, 2**23  # the queries whose dense target is held at once
 
 
 class Index(NamedTuple):
@@ -30,6 +31,11 @@ class Index(NamedTuple):
     end: Tensor  # [B,T]
     topk: int
     pool: int = 1
+    averages: bool = True  # whether the weights are still to be divided by √H
+
+    @property
+    def scale(self) -> float:
+        return float((self.q.shape[3] * (self.q.shape[2] if self.averages else 1)) ** -0.5)
 
     def packed(self) -> tuple[Tensor, Tensor, Tensor]:
         q, weights, keys = (x.flatten(0, 1) for x in self[:3])
@@ -45,8 +51,7 @@ def working_dtype(x: Tensor) -> torch.dtype:
 def head_weights(projection: Any, x: Tensor) -> Tensor:
     """Each indexer head's weight. transformers keeps this projection in fp32 in some models."""
     dtype = next((w.dtype for w in projection.parameters()), x.dtype)
-    weights = projection(x.to(dtype) if dtype.is_floating_point and dtype.itemsize > 1 else x)
-    return weights.to(torch.promote_types(weights.dtype, torch.float32)) * weights.shape[-1] ** -0.5
+    return projection(x.to(dtype) if dtype.is_floating_point and dtype.itemsize > 1 else x)
 
 
 def token_index(
@@ -71,6 +76,8 @@ def pooled_index(
 
     `counts` is the mask that pooled them. In a packed row, it starts each sequence at a new run.
     """
+    if layout.offsets is None:  # every query's first key is 0
+        return Index(q, weights, k, layout.first, layout.end // pool, topk, pool)
     end = counts[..., counts.shape[-1] - q.shape[1] :] * layout.kept
     first = end - (layout.end - layout.first)
     return Index(q, weights, k, first // pool, end // pool, topk, pool)
@@ -83,7 +90,8 @@ def _decode(index: Index) -> Tensor:
     table = torch.arange(len(pages), dtype=torch.int32, device=device).view(keys.shape[:2])
     requests = None if tokens == 1 else torch.arange(batch * tokens, device=device) // tokens
     q, weights, lengths = (x.flatten(0, 1) for x in (index.q, index.weights, index.end.int()))
-    return indexer_topk_decode(q, weights, pages, table, lengths, index.topk, requests=requests)[0]
+    inputs = q, weights, pages, table, lengths, index.topk
+    return indexer_topk_decode(*inputs, requests=requests, sm_scale=index.scale)[0]
 
 
 class Selection:
@@ -106,7 +114,7 @@ class Selection:
         self.ranges = key_ranges(index.first, index.end, index.keys.shape[1])
         if not step.is_dense:
             self.chosen, self.probs = indexer_topk(
-                *index.packed(), index.topk, key_ranges=self.ranges
+                *index.packed(), index.topk, sm_scale=index.scale, key_ranges=self.ranges
             )
 
     def tokens(self, with_tail: bool = True) -> Tensor | None:
@@ -117,7 +125,7 @@ class Selection:
         if with_tail:
             runs = torch.cat([runs, (self.index.end - self.index.first).view(-1, 1).int()], 1)
         within = torch.arange(pool, dtype=torch.int32, device=runs.device)
-        return (runs[..., None] * pool + within).flatten(1)
+        return within.add(runs[..., None], alpha=pool).flatten(1)
 
     def _by_key(self, mass: Tensor, pool: int, part: slice) -> Tensor:
         """Sum the attention on each key's `pool` columns, and normalise it over the keys."""
@@ -135,14 +143,14 @@ class Selection:
             pool: The target's columns for each key, if they are not the key's tokens.
         """
         as_it_is, pool = pool is None and self.index.pool == 1, pool or self.index.pool
-        inputs, ranges = self.index.packed(), self.ranges
+        inputs = self.index.packed()
+        options: dict[str, Any] = {"sm_scale": self.index.scale, "key_ranges": self.ranges}
         if self.chosen is None:
             wanted = target if as_it_is else lambda part: self._by_key(target(part), pool, part)
-            loss = dense_indexer_kl_loss(*inputs, wanted, key_ranges=ranges)
+            size = max(_LEAST_SLICE, _SLICE_PAIRS // max(1, len(inputs[2]) * pool))
+            loss = dense_indexer_kl_loss(*inputs, wanted, slice_size=size, **options)
         else:
             wanted = target if as_it_is else self._by_key(target, pool, slice(None))
-            loss = indexer_kl_loss(
-                *inputs, self.chosen, wanted, key_ranges=ranges, probs=self.probs
-            )
+            loss = indexer_kl_loss(*inputs, self.chosen, wanted, probs=self.probs, **options)
         assert self.step.losses is not None
         return self.step.losses.add(layer_idx, loss, out)

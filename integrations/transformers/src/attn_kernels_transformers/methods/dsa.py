@@ -27,7 +27,8 @@ class Indexer(LightningIndexer):
         q, weights, k = (
             y.unflatten(0, x.shape[:2]) for y in self.project(packed, packed, (cos, sin))
         )
-        return token_index(q, weights, k, self.index_topk, step.layout, cache, layer_idx)
+        index = token_index(q, weights, k, self.index_topk, step.layout, cache, layer_idx)
+        return index._replace(averages=False)
 
 
 class DSA(Method):

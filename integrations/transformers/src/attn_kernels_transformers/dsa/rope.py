@@ -1,0 +1,73 @@
+"""The models' rotary embeddings, in one launch for q and k, where the stock ones take ten or more.
+
+An eager step on few tokens waits for the host, so launches set its time. The results are the stock
+ones, bit for bit.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Turn(NamedTuple):
+    """Which of a head's channels turn, and how they pair up: as neighbours, or as two halves."""
+
+    start: int
+    size: int
+    reads_neighbours: bool = False
+    writes_neighbours: bool = False  # the tables are laid out as the result is
+    in_fp32: bool = False
+    backwards: bool = False
+
+
+def by_definition(x: Tensor, cos: Tensor, sin: Tensor, turn: Turn) -> Tensor:
+    """`rotate` for one tensor, in plain PyTorch."""
+    before, own, after = x.split([turn.start, turn.size, x.shape[3] - turn.start - turn.size], 3)
+    own = own.float() if turn.in_fp32 else own
+    first, second = (own[..., ::2], own[..., 1::2]) if turn.reads_neighbours else own.chunk(2, 3)
+    angles = slice(0, turn.size, 2) if turn.writes_neighbours else slice(turn.size // 2)
+    cos, sin = cos[:, :, None, angles], sin[:, :, None, angles]
+    sin = -sin if turn.backwards else sin
+    pair = [first * cos - second * sin, second * cos + first * sin]
+    own = torch.stack(pair, 4).flatten(3) if turn.writes_neighbours else torch.cat(pair, 3)
+    own = own.to(x.dtype)
+    return own if turn.size == x.shape[3] else torch.cat([before, own, after], 3)
+
+
+class _Launch(torch.autograd.Function):
+    """The kernel, whose gradient is the same kernel, turning back."""
+
+    @staticmethod
+    def forward(ctx: Any, cos: Tensor, sin: Tensor, turn: Turn, *xs: Tensor) -> Any:
+        from .rope_kernel import launch
+
+        ctx.save_for_backward(cos, sin)
+        ctx.turn, results = turn, launch(xs, cos, sin, turn, transposed=False)
+        ctx.mark_non_differentiable(
+            *(y for y, x in zip(results, xs, strict=True) if not x.requires_grad)
+        )
+        return results
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        from .rope_kernel import launch
+
+        cos, sin = ctx.saved_tensors
+        return None, None, None, *launch(grads, cos, sin, ctx.turn, transposed=True)
+
+
+def runs_kernel(x: Tensor) -> bool:
+    """The compiler fuses the definition itself."""
+    return not torch.compiler.is_compiling() and type(x) is Tensor and x.is_cuda and x.numel() > 0
+
+
+def rotate(rope: Any, turn: Turn, *xs: Tensor) -> tuple[Tensor, ...]:
+    """Turn tensors `[B,T,heads,D]` of one D, by the tables of cos and sin, `[B or 1,T,size]`."""
+    (cos, sin), (batch, tokens, *_) = rope, xs[0].shape
+    fits = cos.shape == sin.shape and cos.shape[:2] in ((1, tokens), (batch, tokens))
+    learnt = torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad)
+    if not all(map(runs_kernel, xs)) or learnt or not (fits and turn.size <= cos.shape[2]):
+        return tuple(by_definition(x, cos, sin, turn) for x in xs)
+    return _Launch.apply(cos, sin, turn, *xs)
