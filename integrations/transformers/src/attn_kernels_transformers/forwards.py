@@ -29,9 +29,12 @@ def _refuse_replicas() -> NoReturn:
 class Replacement:
     """A module's `attn_kernels_forward`. Once `new` is None it has been undone."""
 
-    def __init__(self, new: Callable[..., Any], stock: Callable[..., Any]) -> None:
+    def __init__(
+        self, new: Callable[..., Any], stock: Callable[..., Any], names: list[str]
+    ) -> None:
         self.new: Callable[..., Any] | None = new
         self.stock = stock
+        self.names = names  # of the stock parameters
 
 
 def _dispatch(module: nn.Module, own: Replacement, /, *args: Any, **kwargs: Any) -> Any:
@@ -52,10 +55,10 @@ def has_own_forward(module: nn.Module) -> bool:
 
 def replace_forward(module: nn.Module, new: Callable[..., Any]) -> None:
     """Call `new(module, ...)` instead."""
-    own = Replacement(new, getattr(module, _slot(module)))
+    signature = inspect.signature(partial(type(module).forward, module))
+    own = Replacement(new, getattr(module, _slot(module)), list(signature.parameters))
     forward: Any = partial(_dispatch, module, own)
-    # `Trainer` and `generate` read the signature.
-    forward.__signature__ = inspect.signature(partial(type(module).forward, module))
+    forward.__signature__ = signature  # which `Trainer` and `generate` read
     vars(module).update(
         {_slot(module): forward},
         attn_kernels_forward=own,
@@ -74,9 +77,9 @@ def restore_forward(module: nn.Module) -> None:
             del attributes[slot]
 
 
-def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: Call) -> Call:
+def by_name(module: Any, args: tuple[Any, ...], kwargs: Call) -> Call:
     """All of a call's arguments as keywords, with the cache under one name."""
-    names = list(inspect.signature(type(module).forward).parameters)[1:] if args else []
+    names = module.attn_kernels_forward.names
     call = dict(**dict(zip(names[: len(args)], args, strict=True)), **kwargs)
     if (cache := call.pop("past_key_values", None)) is not None:
         if call.get("cache") is not None:

@@ -60,8 +60,10 @@ def pick(x: Tensor, columns: Tensor) -> Tensor:
 
 def key_ranges(first: Tensor, end: Tensor, width: int) -> Tensor:
     """Ranges within rows of `width` keys, as ranges of those rows laid end to end."""
-    row = torch.arange(len(end), device=end.device)[:, None, None] * width
-    return (torch.stack([first, end], -1) + row).flatten(0, 1).int()
+    ranges = torch.stack([first, end], -1)
+    if end.shape[0] > 1:
+        ranges += torch.arange(end.shape[0], device=end.device)[:, None, None] * width
+    return ranges.flatten(0, 1).int()
 
 
 def _sequence_starts(call: Call, kept: Tensor) -> Tensor:
@@ -97,8 +99,7 @@ def layout_of(call: Call, counts: Tensor, tokens: int, padded: bool, continues: 
             with this call's tokens. A static cache's spare room is negative numbers at its start.
     """
     own = counts[:, counts.shape[1] - tokens - 1 :]
-    kept = own.diff() > 0
-    end = own[:, 1:] * kept
+    end = own[:, 1:] * (own.diff() > 0) if padded else own[:, 1:].contiguous()
     first, seen = torch.zeros_like(end), counts if continues else own
     longest = width = seen.shape[1] - 1
 
@@ -106,7 +107,7 @@ def layout_of(call: Call, counts: Tensor, tokens: int, padded: bool, continues: 
     if continues and any(call.get(name) is not None for name in ("seq_idx", "cu_seq_lens_q")):
         raise ValueError("seq_idx and cu_seq_lens_q cannot be used to continue from a cache")
     packs = any(call.get(name) is not None for name in ("position_ids", "seq_idx", "cu_seq_lens_q"))
-    if packs and not continues and (starts := _sequence_starts(call, kept)).any():
+    if packs and not continues and (starts := _sequence_starts(call, kept := end > 0)).any():
         first = torch.where(starts, end - 1, 0).cummax(1).values * kept
         offsets = F.pad(key_ranges(first, end, width)[:, 0].unique(), (0, 1), value=kept.numel())
         longest = int((end - first).max())

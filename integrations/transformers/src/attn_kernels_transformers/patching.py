@@ -1,6 +1,6 @@
 """`patch` and `unpatch`, for the released DSA models."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
 
@@ -8,6 +8,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from .decoder import Plan, decoder_of, install
+from .dsa import norms
 from .forwards import Call, has_own_forward, is_replaced, replace_forward, restore_forward
 from .layout import Layout
 from .requirements import DSA, require_counts, require_packages
@@ -16,7 +17,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 class _Family(NamedTuple):
-    file: str  # in `dsa`, with the `FORWARDS` of its modules, its `NORM` and `covered`
+    file: str  # in `dsa`, with the `FORWARDS` of its modules and `covered`
     packing: str = "any"  # or the one keyword that packs its sequences, or "none"
 
 
@@ -69,19 +70,19 @@ def _stock_decoder(model: nn.Module) -> Any:
     )
 
 
-def _is_stock_norm(module: nn.Module) -> bool:
-    """One that another library has replaced or fused already is left as it is."""
-    kind = type(module)
-    is_theirs = kind.forward.__module__.startswith("transformers.models.")
-    return kind.__name__.endswith("RMSNorm") and is_theirs and not has_own_forward(module)
+def _stock_norms(layer: nn.Module) -> Iterator[Any]:
+    """Pair a layer's norms with their new forwards. Any that another library replaced stays so."""
+    for module in layer.modules():
+        kind = type(module)
+        is_stock = kind.forward.__module__.startswith("transformers.models.")
+        if kind.__name__ in norms.FORWARDS and is_stock and not has_own_forward(module):
+            yield module, norms.FORWARDS[kind.__name__]
 
 
-def _replacements(attention: nn.Module, family: Any) -> Iterator[Any]:
+def _replacements(attention: nn.Module, forwards: dict[str, Callable[..., Any]]) -> Iterator[Any]:
     """Pair a layer's modules with their new forwards. peft may hold several copies of one."""
     for module in attention.modules():
-        if _is_stock_norm(module):
-            yield module, family.NORM
-        for suffix, forward in family.FORWARDS.items():
+        for suffix, forward in forwards.items():
             if type(module).__name__.endswith(suffix):
                 # Tensor parallelism wraps a module that has sharded weights, to make them local.
                 sharded = any(hasattr(x, "device_mesh") for x in module.parameters(recurse=False))
@@ -131,7 +132,9 @@ def patch(model: Model, *, stage: str = "sparse", indexer_loss_weight: float | N
     family = import_module(f".dsa.{_FAMILIES[model_type].file}", __package__)
     plan = _Patched(model_type, sparse[0], family.covered(config))
     plan.train_indexers(stage, indexer_loss_weight)
-    for module, forward in [pair for x in layers for pair in _replacements(x, family)]:
+    pairs = [pair for x in layers for pair in _replacements(x, family.FORWARDS)]
+    pairs += [pair for index in sparse for pair in _stock_norms(decoder.layers[index])]
+    for module, forward in pairs:
         replace_forward(module, forward)
     install(model, decoder, plan)
     return model

@@ -1,4 +1,4 @@
-"""The forwards of the DSA models' modules. Importing any of these files needs both DSA packages.
+"""The forwards of the DSA models' modules. Most of these files need both DSA packages.
 
 selection     what they share: choosing keys by an indexer's scores, and teaching the indexer
 latent        latent attention, and the indexers that score every token

@@ -12,7 +12,6 @@ from mla_topk_kernels import attention_target, sparse_mla, sparse_mla_decode
 
 from ..decoder import Step
 from ..layout import Layout, key_ranges
-from . import norms
 from .rope import Turn, rotate
 from .selection import FEW_QUERIES, Index, Selection, head_weights, pooled_index, working_dtype
 
@@ -142,4 +141,3 @@ FORWARDS = {
     "Indexer": indexer_forward,
     "IndexerScorer": scorer_forward,
 }
-NORM = norms.weighted_within

@@ -8,7 +8,6 @@ from torch import Tensor
 from transformers.models.glm5_next.modeling_glm5_next import prepare_compression_groups
 
 from ..decoder import Step
-from . import norms
 from .latent import attention_forward
 from .selection import Index, head_weights, pooled_index
 
@@ -38,4 +37,3 @@ def covered(config: Any) -> int:
 
 
 FORWARDS = {"Attention": attention_forward, "Indexer": indexer_forward}
-NORM = norms.weighted_after

@@ -11,7 +11,6 @@ from torch import Tensor
 from mla_topk_kernels import latent_attn
 
 from ..decoder import Step
-from . import norms
 from .rope import Turn, rotate
 from .selection import Index, Selection, head_weights, token_index
 
@@ -127,4 +126,3 @@ def covered(config: Any) -> int:
 
 
 FORWARDS = {"Attention": attention_forward, "Indexer": indexer_forward}
-NORM = norms.weighted_after

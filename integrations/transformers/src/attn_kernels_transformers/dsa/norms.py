@@ -1,8 +1,9 @@
-"""The attention's RMS norms, on PyTorch's fused kernel. The stock ones take eight launches each.
+"""A patched layer's RMS norms, on PyTorch's fused kernel. The stock ones take eight launches each.
 
 They differ in how they apply their weight, and in the dtype of their result.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -23,9 +24,26 @@ def weighted_after(norm: Any, hidden_states: Tensor) -> Tensor:
 
 
 def weighted_within(norm: Any, hidden_states: Tensor) -> Tensor:
-    """`deepseek_v4` also has a norm without a weight."""
     return _normalised(hidden_states, norm.variance_epsilon, getattr(norm, "weight", None))
 
 
 def weighted_from_one(norm: Any, x: Tensor) -> Tensor:
-    return _normalised(x, norm.eps, 1 + norm.weight.float())
+    if norm.group_size is None:
+        return _normalised(x, norm.eps, 1 + norm.weight.float())
+    groups = _normalised(x.float().unflatten(-1, (-1, norm.group_size)), norm.eps)
+    return (groups.flatten(-2) * (1 + norm.weight.float())).to(x.dtype)
+
+
+# By class. `hy_v4`'s unweighted norm is not among them: it returns only its factor.
+FORWARDS: dict[str, Callable[..., Tensor]] = {
+    "DeepseekV32RMSNorm": weighted_after,
+    "DeepseekV4RMSNorm": weighted_within,
+    "DeepseekV4UnweightedRMSNorm": weighted_within,
+    "Glm5NextTextRMSNorm": weighted_after,
+    "Glm5NextTextUnweightedRMSNorm": weighted_within,
+    "GlmMoeDsaRMSNorm": weighted_after,
+    "HYV4RMSNorm": weighted_after,
+    "MistralLarge4RMSNorm": weighted_after,
+    "Qwen4MoeTextRMSNorm": weighted_from_one,
+    "Qwen4TextRMSNorm": weighted_from_one,
+}

@@ -9,7 +9,7 @@ from transformers.models.qwen4.modeling_qwen4 import prepare_compression_groups
 
 from ..caching import with_cached
 from ..decoder import Step
-from . import grouped, norms
+from . import grouped
 from .rope import Turn, rotate
 from .selection import Index, Selection, pooled_index
 
@@ -33,7 +33,7 @@ def indexer_forward(
     tail = None if cache is None else cache.get_compression_tail(layer_idx)
     runs, tail = prepare_compression_groups(states, counts, pool, tail=tail)
     k = indexer.k_layernorm(runs[..., :size].float().mean(2, keepdim=True).to(heads.dtype))
-    k = _rotate(runs[:, :, 0, size:].chunk(2, -1), k)[0][:, :, 0]
+    k = _rotate(runs[:, :, 0, size:].detach().chunk(2, -1), k)[0][:, :, 0]
     if cache is not None:
         k = cache.update_compressed_states(
             k, layer_idx, counts, x.shape[1], pool, tail=tail, groups=runs
@@ -69,4 +69,3 @@ def covered(config: Any) -> int:
 
 
 FORWARDS = {"Attention": attention_forward, "Indexer": indexer_forward}
-NORM = norms.weighted_from_one

@@ -35,15 +35,21 @@ def by_definition(x: Tensor, cos: Tensor, sin: Tensor, turn: Turn) -> Tensor:
     return own if turn.size == x.shape[3] else torch.cat([before, own, after], 3)
 
 
+def _launch(
+    xs: tuple[Tensor, ...], cos: Tensor, sin: Tensor, turn: Turn, transposed: bool = False
+) -> tuple[Tensor, ...]:
+    from .rope_kernel import launch  # here, because the CPU path needs no Triton
+
+    return launch(xs, cos, sin, turn, transposed)
+
+
 class _Launch(torch.autograd.Function):
     """The kernel, whose gradient is the same kernel, turning back."""
 
     @staticmethod
     def forward(ctx: Any, cos: Tensor, sin: Tensor, turn: Turn, *xs: Tensor) -> Any:
-        from .rope_kernel import launch
-
         ctx.save_for_backward(cos, sin)
-        ctx.turn, results = turn, launch(xs, cos, sin, turn, transposed=False)
+        ctx.turn, results = turn, _launch(xs, cos, sin, turn)
         ctx.mark_non_differentiable(
             *(y for y, x in zip(results, xs, strict=True) if not x.requires_grad)
         )
@@ -52,10 +58,8 @@ class _Launch(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        from .rope_kernel import launch
-
         cos, sin = ctx.saved_tensors
-        return None, None, None, *launch(grads, cos, sin, ctx.turn, transposed=True)
+        return None, None, None, *_launch(grads, cos, sin, ctx.turn, transposed=True)
 
 
 def runs_kernel(x: Tensor) -> bool:
@@ -67,7 +71,8 @@ def rotate(rope: Any, turn: Turn, *xs: Tensor) -> tuple[Tensor, ...]:
     """Turn tensors `[B,T,heads,D]` of one D, by the tables of cos and sin, `[B or 1,T,size]`."""
     (cos, sin), (batch, tokens, *_) = rope, xs[0].shape
     fits = cos.shape == sin.shape and cos.shape[:2] in ((1, tokens), (batch, tokens))
-    learnt = torch.is_grad_enabled() and (cos.requires_grad or sin.requires_grad)
+    learns = torch.is_grad_enabled()
+    learnt = learns and (cos.requires_grad or sin.requires_grad)
     if not all(map(runs_kernel, xs)) or learnt or not (fits and turn.size <= cos.shape[2]):
         return tuple(by_definition(x, cos, sin, turn) for x in xs)
-    return _Launch.apply(cos, sin, turn, *xs)
+    return _Launch.apply(cos, sin, turn, *xs) if learns else _launch(xs, cos, sin, turn)

@@ -1,5 +1,8 @@
 """`rope.by_definition`, or its transpose. One program owns a few heads of one token."""
 
+from dataclasses import dataclass
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -17,105 +20,112 @@ def _turn(
     real: tl.tensor,
     cos: tl.tensor,
     sin: tl.tensor,
-    SIZE: tl.constexpr,
-    READS_NEIGHBOURS: tl.constexpr,
-    WRITES_NEIGHBOURS: tl.constexpr,
+    SHAPE: tl.constexpr,
 ) -> None:
-    """Turn `SIZE` channels of each head, from the pointers `[heads,1]` on."""
-    PAIRS: tl.constexpr = cos.shape[1]
+    """Turn the rotary channels of each head, from the pointers `[heads,1]` on."""
+    PAIRS: tl.constexpr = SHAPE.pairs
+    SIZE: tl.constexpr = SHAPE.size
     pair, both = tl.arange(0, PAIRS)[None, :], tl.arange(0, 2 * PAIRS)[None, :]
     in_half, in_whole = real & (pair < SIZE // 2), real & (both < SIZE)
-    if READS_NEIGHBOURS:
+    if SHAPE.reads_neighbours:
         first, second = tl.load(x_ptrs + both, in_whole).reshape(real.shape[0], PAIRS, 2).split()
     else:
         first, second = tl.load(x_ptrs + pair, in_half), tl.load(x_ptrs + SIZE // 2 + pair, in_half)
     first, second = first * cos - second * sin, second * cos + first * sin  # [heads, pairs]
-    if WRITES_NEIGHBOURS:
+    if SHAPE.writes_neighbours:
         tl.store(out_ptrs + both, tl.interleave(first, second), in_whole)
     else:
         tl.store(out_ptrs + pair, first, in_half)
         tl.store(out_ptrs + SIZE // 2 + pair, second, in_half)
 
 
+@dataclass(frozen=True)
+class _Shape:
+    """The kernel's constants. As one argument, they take the host less time to look up."""
+
+    dim: int
+    width: int  # of a tile
+    heads: int  # in a tile
+    start: int
+    size: int
+    pairs: int  # in a tile
+    table: int  # the columns of cos and sin
+    angle_step: int
+    reads_neighbours: bool
+    writes_neighbours: bool
+    in_fp32: bool
+    backwards: bool
+
+
+@cache
+def _shape(dim: int, table: int, turn: Turn, transposed: bool) -> _Shape:
+    width, pairings = triton.next_power_of_2(dim), (turn.reads_neighbours, turn.writes_neighbours)
+    return _Shape(
+        dim=dim,
+        width=width,
+        heads=max(1, _ELEMENTS // width),
+        start=turn.start,
+        size=turn.size,
+        pairs=triton.next_power_of_2(turn.size // 2),
+        table=table,
+        angle_step=2 if turn.writes_neighbours else 1,
+        reads_neighbours=pairings[transposed],
+        writes_neighbours=pairings[not transposed],
+        in_fp32=turn.in_fp32,
+        backwards=turn.backwards != transposed,
+    )
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def rope_kernel(
-    xs: tl.tuple,
-    outs: tl.tuple,
-    heads: tl.tuple,
-    strides: tl.tuple,
+    tensors: tl.tuple,  # for each: x, its result, its heads and its three strides
     cos_ptr: tl.tensor,
     sin_ptr: tl.tensor,
     table_stride: tl.tensor,  # from one row of the batch to the next
     tokens: tl.tensor,
-    DIM: tl.constexpr,
-    WIDTH: tl.constexpr,
-    START: tl.constexpr,
-    SIZE: tl.constexpr,
-    PAIRS: tl.constexpr,
-    HEADS: tl.constexpr,
-    TABLE: tl.constexpr,
-    ANGLE_STEP: tl.constexpr,
-    READS_NEIGHBOURS: tl.constexpr,
-    WRITES_NEIGHBOURS: tl.constexpr,
-    IN_FP32: tl.constexpr,
-    BACKWARDS: tl.constexpr,
+    SHAPE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     batch, token = row // tokens, row % tokens
-    head = tl.program_id(1).to(tl.int64) * HEADS + tl.arange(0, HEADS)[:, None]
-    pair, channel = tl.arange(0, PAIRS)[None, :], tl.arange(0, WIDTH)[None, :]
-    angle = batch * table_stride + token * TABLE + pair * ANGLE_STEP
-    cos, sin = (
-        tl.load(cos_ptr + angle, pair < SIZE // 2),
-        tl.load(sin_ptr + angle, pair < SIZE // 2),
-    )
-    if IN_FP32:
+    head = tl.program_id(1).to(tl.int64) * SHAPE.heads + tl.arange(0, SHAPE.heads)[:, None]
+    pair, channel = tl.arange(0, SHAPE.pairs)[None, :], tl.arange(0, SHAPE.width)[None, :]
+    angle = batch * table_stride + token * SHAPE.table + pair * SHAPE.angle_step
+    cos = tl.load(cos_ptr + angle, pair < SHAPE.size // 2)  # [1, pairs]
+    sin = tl.load(sin_ptr + angle, pair < SHAPE.size // 2)
+    if SHAPE.in_fp32:
         cos, sin = cos.to(tl.float32), sin.to(tl.float32)
-    if BACKWARDS:
+    if SHAPE.backwards:
         sin = -sin
 
-    for i in tl.static_range(len(xs)):
-        x_ptrs = xs[i] + batch * strides[i][0] + token * strides[i][1] + head * strides[i][2]
-        out_ptrs, real = outs[i] + (row * heads[i] + head) * DIM, head < heads[i]
-        if SIZE < DIM:
-            stays = real & (channel < DIM) & ((channel < START) | (channel >= START + SIZE))
+    for i in tl.static_range(len(tensors)):
+        x_ptr, out_ptr, heads, batch_stride, token_stride, head_stride = tensors[i]
+        x_ptrs = x_ptr + batch * batch_stride + token * token_stride + head * head_stride
+        out_ptrs, real = out_ptr + (row * heads + head) * SHAPE.dim, head < heads
+        if SHAPE.size < SHAPE.dim:
+            after = (channel >= SHAPE.start + SHAPE.size) & (channel < SHAPE.dim)
+            stays = real & ((channel < SHAPE.start) | after)
             tl.store(out_ptrs + channel, tl.load(x_ptrs + channel, stays), stays)
-        x_ptrs, out_ptrs = x_ptrs + START, out_ptrs + START
-        _turn(x_ptrs, out_ptrs, real, cos, sin, SIZE, READS_NEIGHBOURS, WRITES_NEIGHBOURS)
+        _turn(x_ptrs + SHAPE.start, out_ptrs + SHAPE.start, real, cos, sin, SHAPE)
 
 
 def launch(
     xs: tuple[Tensor, ...], cos: Tensor, sin: Tensor, turn: Turn, transposed: bool
 ) -> tuple[Tensor, ...]:
     """Return contiguous results."""
-    (batch, tokens, _, dim), heads = xs[0].shape, tuple(x.shape[2] for x in xs)
-    xs = tuple(x if x.stride(3) == 1 else x.contiguous() for x in xs)
-    outs = tuple(x.new_empty(x.shape) for x in xs)
-    width = 1 << (dim - 1).bit_length()
-    at_once = max(1, _ELEMENTS // width)
-    pairings = turn.reads_neighbours, turn.writes_neighbours
+    (batch, tokens, _, dim), (table_rows, _, table) = xs[0].shape, cos.shape
+    shape, tensors, outs = _shape(dim, table, turn, transposed), [], []
+    for x in xs:
+        x = x if x.stride(3) == 1 else x.contiguous()
+        outs.append(torch.empty_like(x, memory_format=torch.contiguous_format))
+        tensors.append((x, outs[-1], x.shape[2], *x.stride()[:3]))
     with torch.cuda.device(xs[0].get_device()):
-        rope_kernel[(batch * tokens, -(-max(heads) // at_once))](
-            xs=xs,
-            outs=outs,
-            heads=heads,
-            strides=tuple(x.stride()[:3] for x in xs),
+        rope_kernel[(batch * tokens, -(-max(x.shape[2] for x in xs) // shape.heads))](
+            tensors=tuple(tensors),
             cos_ptr=cos.contiguous(),
             sin_ptr=sin.contiguous(),
-            table_stride=0 if len(cos) == 1 else tokens * cos.shape[2],
+            table_stride=0 if table_rows == 1 else tokens * table,
             tokens=tokens,
-            DIM=dim,
-            WIDTH=width,
-            START=turn.start,
-            SIZE=turn.size,
-            PAIRS=1 << (turn.size // 2 - 1).bit_length(),
-            HEADS=at_once,
-            TABLE=cos.shape[2],
-            ANGLE_STEP=2 if turn.writes_neighbours else 1,
-            READS_NEIGHBOURS=pairings[transposed],
-            WRITES_NEIGHBOURS=pairings[not transposed],
-            IN_FP32=turn.in_fp32,
-            BACKWARDS=turn.backwards != transposed,
+            SHAPE=shape,
             enable_fp_fusion=False,  # PyTorch rounds each product
         )
-    return outs
+    return tuple(outs)
