@@ -17,7 +17,7 @@ from deltaformer_kernels._shared.dev.testing import capture, output_and_gradient
 from deltaformer_kernels._shared.figures import Row
 from deltaformer_kernels.testing import make_inputs
 
-HEADS = 16
+HEADS, DECODED_LAYERS = 16, 8
 USUAL_SHAPES = [(8, 2048, 64), (2, 8192, 64), (8, 2048, 128), (2, 8192, 128)]
 OTHER_SHAPES = [(2, 8192, 96), (2, 8192, 256), (1, 65536, 128)]
 
@@ -102,8 +102,8 @@ def padding() -> Iterator[Row]:
         yield row
 
 
-def time_decode(batch: int, tokens: int, dim: int) -> float:
-    """Time one graph-replayed step that appends a sequence's last token."""
+def decoding_step(batch: int, tokens: int, dim: int) -> Callable[[], None]:
+    """A step that appends a sequence's last token, on a cache of its own."""
     inputs, _ = make(batch, tokens, HEADS, dim)
     cache, last, outs = DeltaFormerCache(tokens), [x[:, -1:].clone() for x in inputs], []
     deltaformer_decode(*(x[:, :-1] for x in inputs), cache=cache)
@@ -114,20 +114,23 @@ def time_decode(batch: int, tokens: int, dim: int) -> float:
 
     step()
     bench.check("decode", outs, [deltaformer_attn(*inputs)[:, -1:]])
-    return bench.median_ms(capture(step).replay)
+    return step
 
 
 def decoding() -> Iterator[Row]:
     source = torch.randn(2**28, device="cuda")
     copy_rate = 2 * source.nbytes / bench.median_ms(source.clone) / 1e6
     for batch, tokens, dim in [(1, 8192, 128), (1, 65536, 128), (32, 8192, 64), (32, 8192, 128)]:
-        ms = time_decode(batch, tokens, dim)
+        steps = [decoding_step(batch, tokens, dim) for _ in range(DECODED_LAYERS)]
+        ms = bench.median_ms(capture(steps[0]).replay)
+        (among_layers,) = bench.replayed_us(lambda i, steps=steps: steps[i](), count=len(steps))
         rate = 2 * batch * tokens * HEADS * dim * 2 / ms / 1e6  # k and u, two bytes each
         yield {
             "case": f"B={batch}, T={tokens}, D={dim}",
             "step µs": ms * 1e3,
             "GB/s": rate,
             "% of a copy's rate": 100 * rate / copy_rate,
+            f"µs each, in {DECODED_LAYERS} layers": among_layers,
         }
 
 

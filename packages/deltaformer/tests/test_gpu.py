@@ -17,7 +17,7 @@ make = partial(make_inputs, dtype=torch.bfloat16, device="cuda")
 assert_identical = partial(torch.testing.assert_close, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("dim", [64, 96, 128, 192, 256])
 @pytest.mark.parametrize(
     ("card", "dtype"), [(90, torch.bfloat16), (90, torch.float16), (86, torch.bfloat16)]
 )
@@ -54,10 +54,10 @@ def test_repeats_are_identical_and_heads_independent(shape):
     assert_identical([x[last] for x in expected[0]], alone)
 
 
-@pytest.mark.parametrize("rise", [30, 70, 200])
-def test_scores_that_rise_far_above_the_first_tiles(rise):
+@pytest.mark.parametrize(("rise", "dim"), [(30, 64), (70, 64), (200, 64), (200, 96)])
+def test_scores_that_rise_far_above_the_first_tiles(rise, dim):
     """The forward keeps its first shift, and takes the walk again if that is too low."""
-    (q, k, v, beta), grad_out = make(1, 900, 2, 64)
+    (q, k, v, beta), grad_out = make(1, 900, 2, dim)
     q[..., 0], q[:, ::2, :, 0], k[..., 0], k[:, 200:400, :, 0] = 0, 8, 0, rise
     assert_matches_definition([q, k, v, beta], grad_out)
 

@@ -28,7 +28,7 @@ def test_in_the_interpreter(run_pytest):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("dim", [24, 128, 256])
+@pytest.mark.parametrize("dim", [24, 128, 192])
 def test_every_config_compiles_and_fits(arch, dim):
     with compiling.compile_only(arch) as compiled:
         launch_all(256, 2, dim, torch.tensor([0, 256], dtype=torch.int32))

@@ -2,6 +2,8 @@
 
 It has four products, and leaves grad_q to `backward_queries.py`. With the registers that this
 saves, the exponentials and the softmax's gradient each run under a product.
+
+Its accumulators are not cut into `pieces`: ptxas would then run the products one by one.
 """
 
 import triton

@@ -16,7 +16,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ..references.score import Scoring
 from ..triton_tools.softmax import LN_2
-from . import ring
+from . import pieces, ring
 from .keys import Keys, allocate_keys, load_keys, open_keys, refill_keys
 from .mask import fetch_mask, needs_mask, zero_masked
 from .registers import finite, product_layout, zeros
@@ -90,6 +90,7 @@ def _in_gluon(
     lse = gl.convert_layout(statistics[0], gl.SliceLayout(1, pairs))
     delta = gl.convert_layout(statistics[1], gl.SliceLayout(1, pairs))
     ring.publish()
+    totals, tail = pieces.cut(grad_q[0], TILING), grad_q[len(grad_q) - 1]
 
     for step in range(walk.steps):
         first = position(walk, step, TILING)
@@ -110,11 +111,10 @@ def _in_gluon(
         p = tl.exp2(score(products, scoring) * log2_scale - lse[:, None])
         grad_p, p = warpgroup_mma_wait(0, [grad_p, p])
         grad_scores = p * (grad_p - delta[:, None]) * score_slope(products, scoring)
-        grad_scores = zero_masked(grad_scores, mask, TILING).to(v.dtype)
-        head = warpgroup_mma(ring.as_operand(grad_scores, grad_q[0]), k[0], grad_q[0])
+        grad_scores = ring.as_operand(zero_masked(grad_scores, mask, TILING).to(v.dtype), totals[0])
+        totals = pieces.finished(pieces.start_adding(grad_scores, k[0], totals), grad_scores)
         if TILING.tail_dim:
-            grad_q = head, warpgroup_mma(ring.as_operand(grad_scores, grad_q[1]), k[1], grad_q[1])
-        else:
-            grad_q = (head,)
+            tail = warpgroup_mma(ring.as_operand(grad_scores, tail), k[1], tail)
     ring.close_barriers(filled, TILING)
-    return grad_q
+    head = pieces.joined(totals, TILING)
+    return (head, tail) if TILING.tail_dim else (head,)

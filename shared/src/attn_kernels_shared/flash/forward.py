@@ -10,11 +10,7 @@ import triton
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import (
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma_wait
 
 from ..references.score import Scoring
 from ..triton_tools.softmax import (
@@ -25,10 +21,10 @@ from ..triton_tools.softmax import (
     normalise,
     softmax_step,
 )
-from . import ring
+from . import pieces, ring
 from .keys import Keys, allocate_keys, load_keys, open_keys, refill_keys
 from .mask import apply_mask, fetch_mask, needs_mask
-from .registers import finite, nan_where_spoilt, product_layout, zeros
+from .registers import along, finite, nan_where_spoilt, product_layout, zeros
 from .score import score
 from .walk import AnyWalk, position
 
@@ -204,10 +200,10 @@ def _in_gluon(
 ) -> tl.tuple:
     total, row_max, sums = softmax  # [queries, value width], [queries], [queries, 4]
     pairs: tl.constexpr = product_layout(TILING.step, TILING.warps)
-    own_rows: tl.constexpr = gl.SliceLayout(1, total.type.layout)
+    VALUES: tl.constexpr = TILING.values
     sum_rows: tl.constexpr = gl.SliceLayout(1, sums.type.layout)
     all_k, all_v, filled = stages
-    queries = [room.index(0) for room in q]
+    queries, totals = [room.index(0) for room in q], pieces.cut(total, VALUES)
     SETTLES: tl.constexpr = not GUARD and keys.v_desc.dtype == tl.bfloat16
     unsettled = True
     for step in range(walk.steps):
@@ -239,12 +235,12 @@ def _in_gluon(
             if pinned is not None:
                 new_max = tl.where(pinned, row_max, new_max)
             decay, row_max = tl.exp2((row_max - new_max) * log2_scale), new_max
-            total *= gl.convert_layout(decay, own_rows)[:, None]
+            totals = [x * along(0, decay, x, TILING)[:, None] for x in totals]
             sums *= gl.convert_layout(decay, sum_rows)[:, None]
         p = tl.exp2(exponent(scores, row_max[:, None], log2_scale, GUARD))
-        rounded = ring.as_operand(p.to(v.dtype), total)
-        total = warpgroup_mma(rounded, v, total, is_async=True)
+        rounded = ring.as_operand(p.to(v.dtype), totals[0])
+        running = pieces.start_adding(rounded, v, totals)
         sums += _lane_sums(p)  # before the product, this would spill
-        total, rounded = warpgroup_mma_wait(0, [total, rounded])
+        totals = pieces.finished(running, rounded)
     ring.close_barriers(filled, TILING)
-    return total, row_max, sums
+    return pieces.joined(totals, VALUES), row_max, sums

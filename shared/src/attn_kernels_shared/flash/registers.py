@@ -21,17 +21,18 @@ def product_layout(columns: int, warps: int, groups: int = 1) -> Any:
 
 
 @gluon.constexpr_function
-def _memory_layout(width: int, warps: int, groups: int) -> Any:
+def _memory_layout(rows: int, width: int, warps: int, groups: int) -> Any:
     """The accumulator's rows, but eight neighbouring channels to a lane: 16-byte accesses."""
     down, own = warps // groups, width // groups
     far_channels = [[0, 1 << bit] for bit in range(5, own.bit_length() - 1)]
     far_rows = [[16 << bit, 0] for bit in range(down.bit_length() - 1)]
+    lower_rows = [[16 * down, 0]] if rows > 16 * down else []
     return gl.DistributedLinearLayout(
-        reg_bases=[[0, 1], [0, 2], [0, 4], *far_channels, [8, 0]],
+        reg_bases=[[0, 1], [0, 2], [0, 4], *far_channels, [8, 0], *lower_rows],
         lane_bases=[[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]],
         warp_bases=far_rows + [[0, own << bit] for bit in range(groups.bit_length() - 1)],
         block_bases=[],
-        shape=[16 * down, width],
+        shape=[rows, width],
     )
 
 
@@ -39,7 +40,7 @@ def _memory_layout(width: int, warps: int, groups: int) -> Any:
 def _addresses(
     pointers: tl.tensor, valid: tl.tensor, TILING: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    layout: tl.constexpr = _memory_layout(TILING.width, TILING.warps, TILING.groups)
+    layout: tl.constexpr = _memory_layout(TILING.rows, TILING.width, TILING.warps, TILING.groups)
     pointers = gl.multiple_of(gl.convert_layout(pointers, gl.SliceLayout(1, layout)), 16)
     valid = gl.convert_layout(valid, gl.SliceLayout(1, layout))
     channels = gl.arange(0, TILING.width, gl.SliceLayout(0, layout))[None, :]
@@ -105,6 +106,28 @@ def along(AXIS: tl.constexpr, x: tl.tensor, tile: tl.tensor, TILING: tl.constexp
     if TILING.gluon:
         x = gl.convert_layout(x, gl.SliceLayout(1 - AXIS, tile.type.layout))
     return x
+
+
+@triton.jit
+def laid_out(x: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """Let a tile combine with the result of a product of its shape."""
+    if TILING.gluon:
+        x = gl.convert_layout(x, product_layout(x.shape[1], TILING.warps))
+    return x
+
+
+@triton.jit
+def halves(x: tl.tensor, TILING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's left and right columns."""
+    left, right = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
+    return laid_out(left, TILING), laid_out(right, TILING)
+
+
+@triton.jit
+def beside(left: tl.tensor, right: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
+    """Undo `halves`."""
+    both = tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
+    return laid_out(both, TILING)
 
 
 @triton.jit

@@ -56,7 +56,7 @@ def start_tile(
 
 
 @gluon.constexpr_function
-def _pieces(dim: int, width: int) -> tuple[int, ...]:
+def piece_sizes(dim: int, width: int) -> tuple[int, ...]:
     """The fewest runs of channels, each a power of two, that cover `dim` with little to spare."""
     rest = max(16, 1 << (dim - width // 2 - 1).bit_length())
     return (width,) if not dim > width // 2 > rest else (width // 2, rest)
@@ -70,7 +70,7 @@ def start_product(
 
     Given the tiles' `dim`, it skips most of the zeros that fill them up to a power of two.
     """
-    PIECES: tl.constexpr = _pieces(dim, rows[0].shape[1])
+    PIECES: tl.constexpr = piece_sizes(dim, rows[0].shape[1])
     total = gl.full([rows[0].shape[0], columns[0].shape[0]], 0, tl.float32, layout)
     for i in gl.static_range(len(PIECES)):
         a = rows[0].slice(i * PIECES[0], PIECES[i], 1)

@@ -11,7 +11,8 @@ narrow products.
 import triton
 import triton.language as tl
 
-from .products import block_products, diagonal_places, laid_out, places, product
+from .._shared.flash.registers import beside, halves
+from .products import block_products, diagonal_places, places, product
 
 
 @triton.constexpr_function
@@ -36,24 +37,12 @@ def _choose(condition: tl.tensor, x: tl.tensor, y: tl.tensor, TILING: tl.constex
 
 
 @triton.jit
-def _halves(x: tl.tensor, TILING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    left, right = x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
-    return laid_out(left, TILING), laid_out(right, TILING)
-
-
-@triton.jit
-def _beside(left: tl.tensor, right: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
-    both = tl.join(left, right).permute(0, 2, 1).reshape(left.shape[0], 2 * left.shape[1])
-    return laid_out(both, TILING)
-
-
-@triton.jit
 def _spread(stack: tl.tensor, ACROSS: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
     """A square tile with the blocks on its diagonal, or `ACROSS` from it within each pair."""
     ROWS: tl.constexpr = stack.shape[0]
     SIDE: tl.constexpr = stack.shape[1]
     for _ in tl.static_range(_log2(ROWS // SIDE)):
-        stack = _beside(stack, stack, TILING)
+        stack = beside(stack, stack, TILING)
     row, column = places(ROWS, ROWS, TILING)
     return _choose(
         row // SIDE ^ ACROSS == column // SIDE,
@@ -69,7 +58,7 @@ def _inverses(link: tl.tensor, LEAST: tl.constexpr, TILING: tl.constexpr) -> tl.
     ROWS: tl.constexpr = link.shape[0]
     SIDE: tl.constexpr = link.shape[1]
     if SIDE > LEAST:
-        left, right = _halves(link, TILING)
+        left, right = halves(link, TILING)
         is_second = places(ROWS, SIDE // 2, TILING)[0] & SIDE // 2 != 0
         inner = _inverses(_choose(is_second, right, left, TILING), LEAST, TILING)
         half = product(
@@ -81,7 +70,7 @@ def _inverses(link: tl.tensor, LEAST: tl.constexpr, TILING: tl.constexpr) -> tl.
             _choose(is_second, corner, inner, TILING),
             _choose(is_second, inner, corner, TILING),
         )
-        inverse = _beside(left, right, TILING)
+        inverse = beside(left, right, TILING)
     else:
         row, column = places(ROWS, SIDE, TILING)
         apart = row % SIDE ^ column  # its highest bit is the level at which the two are joined

@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from .._shared.flash import along, ring
-from .._shared.flash.registers import product_layout
+from .._shared.flash.registers import laid_out, product_layout
 
 
 @triton.jit
@@ -30,14 +30,6 @@ def diagonal_places(TILING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """
     row, column = places(TILING.rows, TILING.rows, TILING)
     return row - (column & 6), column & ~6
-
-
-@triton.jit
-def laid_out(x: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
-    """Let a tile combine with the result of a product of its shape."""
-    if TILING.gluon:
-        x = gl.convert_layout(x, product_layout(x.shape[1], TILING.warps))
-    return x
 
 
 @triton.jit
