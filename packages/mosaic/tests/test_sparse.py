@@ -45,6 +45,17 @@ def test_ragged_popularity(device, dtype):
     assert_sparse_matches_definition(inputs, grad_out, indices, 64)
 
 
+def test_the_longest_lists_start_first(kernel_device):
+    from mosaic_kernels.kernels.invert import invert
+
+    lists = torch.tensor([[4, 1], [4, 1], [4, 3], [4, 1], [0, 3]]).int().to(kernel_device)
+    _, tables, parts = invert(lists[None, :, None])
+    block, start, end = tables[0, 0, : 3 * parts].view(-1, 3)[-5:].T.tolist()
+    assert block == [4, 1, 3, 0, 2]
+    choosers = [sorted(tables[0, 0, a:b].tolist()) for a, b in zip(start, end, strict=True)]
+    assert choosers == [[0, 1, 2, 3], [0, 1, 3], [2, 4], [4], []]
+
+
 @pytest.mark.parametrize("groups", [2, 4])
 def test_ragged_slabs(kernel_device, dtype, groups, monkeypatch):
     """The backward takes some of a row's groups of heads at a time, or some of the rows."""

@@ -48,9 +48,9 @@ def test_every_config_compiles_and_fits(arch, dim):
     assert len({kernel.name for kernel in compiled}) == 12
     for kernel in compiled:
         assert kernel.shared_bytes <= SHARED_MEMORY_LIMIT[arch], kernel.name
-        if arch == 90 and dim <= 128 and kernel.name.startswith(("forward", "backward")):
+        if arch == 90 and kernel.name.startswith(("forward", "backward")):
             assert "wgmma" in kernel.asm["ptx"], kernel.name
-            assert kernel.registers_and_stack()[1] <= 64, f"{kernel.name} spills"
+            assert kernel.registers_and_stack()[1] <= 64 or dim > 128, f"{kernel.name} spills"
 
 
 @pytest.mark.compiles

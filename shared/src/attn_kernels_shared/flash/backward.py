@@ -3,6 +3,8 @@
 Scores are held as [keys, queries], so that p and grad_scores feed grad_v and grad_k from the
 registers. grad_q is added to fp32 sums, in an order that differs from run to run. An `ordered`
 tiling leaves it out. The gradients of q and k come out without the softmax's scale.
+
+A Gluon tiling with more rows than its warps hold at once runs the loop of `backward_halves.py`.
 """
 
 import triton
@@ -18,12 +20,13 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ..references.score import Scoring
 from ..triton_tools.softmax import LN_2
 from . import ring, staging
+from .backward_halves import in_halves
 from .mask import apply_mask, fetch_mask, needs_mask, zero_masked
 from .queries import Queries, load_queries, open_queries, refill_queries
 from .registers import finite, product_layout
 from .score import score, score_slope
 from .sums import add_to_sums
-from .walk import AnyWalk, position
+from .walk import AnyWalk, position, positions
 
 
 @triton.jit
@@ -47,7 +50,9 @@ def differentiate(
     scoring = Scoring(log2_scale * LN_2, softcap)
     if TILING.tail_dim == 0:
         k, grad_k = (k,), (grad_k,)
-    if TILING.gluon:
+    if TILING.gluon and TILING.rows > 16 * TILING.warps:
+        grad_k, grad_v = in_halves(k, v, grad_k, grad_v, queries, walk, log2_scale, scoring, TILING)
+    elif TILING.gluon:
         grad_k, grad_v = _in_gluon(k, v, grad_k, grad_v, queries, walk, log2_scale, scoring, TILING)
     else:
         k, v = [finite(part) for part in k], finite(v)
@@ -166,9 +171,10 @@ def _in_gluon(
         staged = staging.allocate(4 * TILING.step * (TILING.width + TILING.tail_width))
     ring.publish()
 
+    coming = positions(walk, 0, TILING)
     for step in range(walk.steps):
-        first = position(walk, step, TILING)
-        ahead, zero = position(walk, step + TILING.stages - 1, TILING), ring.hidden_zero(first)
+        first, ahead = coming
+        zero = ring.hidden_zero(first)
         stage, mask = step % TILING.stages, fetch_mask(walk, step, first, TILING)
         keys, exchanged = [room.index(zero) for room in own_k], exchange.index(zero)
         mbarrier.wait(filled.index(stage), step // TILING.stages & 1)
@@ -183,6 +189,7 @@ def _in_gluon(
         products = ring.start_product(keys, q, pairs, TILING.dim)  # [keys, queries]
         grad_p = ring.start_product((own_v.index(zero),), (grad_out,), pairs, TILING.values.dim)
         refill_queries(stages, queries, walk, step, ahead, TILING)
+        coming = positions(walk, step + 1, TILING)
         products, grad_p = warpgroup_mma_wait(0, [products, grad_p])
         lse = all_lse.index(stage).load(columns)
         if not TILING.marked:

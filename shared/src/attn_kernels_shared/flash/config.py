@@ -58,7 +58,7 @@ class Tiling:
     @property
     def groups(self) -> int:
         """In Gluon, the warp groups that share the same rows, and so divide their columns."""
-        return 16 * self.warps // self.rows
+        return max(1, 16 * self.warps // self.rows)
 
     def with_holes(self, holes: bool) -> "Tiling":
         return replace(self, holes=True) if holes else self
@@ -77,12 +77,12 @@ class Tiling:
 # (tile width, largest tile): (forward, backward). Forward, several programs share a multiprocessor,
 # so that one's exponentials run under another's products. That beats overlapping them within one.
 HOPPER = {
-    (64, 128): (Tiling(128, 128, 8, 2, 128, True), Tiling(128, 128, 8, 2, None, True)),
+    (64, 128): (Tiling(128, 128, 8, 2, 128, True), Tiling(128, 64, 4, 3, None, True)),
     (64, 64): (Tiling(64, 64, 4, 2, 128, True), Tiling(64, 64, 4, 2, 168, True)),
     (128, 128): (Tiling(128, 64, 8, 2, 128, True), Tiling(128, 64, 8, 2, None, True)),
     (128, 64): (Tiling(64, 64, 4, 2, None, True), Tiling(64, 64, 4, 2, None, True)),
-    (256, 128): (Tiling(128, 64, 8, 2, None, True), Tiling(64, 32, 8, 2)),
-    (256, 64): (Tiling(64, 32, 4, 2, None, True), Tiling(64, 32, 8, 2)),
+    (256, 128): (Tiling(128, 64, 8, 2, None, True), Tiling(64, 64, 8, 2, None, True)),
+    (256, 64): (Tiling(64, 32, 4, 2, None, True), Tiling(64, 64, 8, 2, None, True)),
 }
 
 # The same keys, for `differentiate_queries`. Elsewhere it takes the portable backward's tiling.

@@ -29,11 +29,12 @@ def padded_tokens(tokens: int, block_size: int | None = None) -> int:
 def _patch_layout(down: int, across: int, warps: int) -> Any:
     """Where an accumulator's values are, once ordered by patch. Warps go down, then across."""
     bits = [[1 << bit] for bit in range((down * across * 128).bit_length() - 1)]
-    own, row = 6 + (across * down // warps).bit_length(), 6 + across.bit_length()
+    row, groups = 6 + across.bit_length(), max(1, warps // down)
+    own, lower = row + 1 - groups.bit_length(), row + (warps // groups).bit_length() - 1
     return gl.DistributedLinearLayout(
-        reg_bases=bits[:2] + bits[7:own],
+        reg_bases=bits[:2] + bits[7:own] + bits[lower:],
         lane_bases=bits[2:7],
-        warp_bases=bits[row:] + bits[own:row],
+        warp_bases=bits[row:lower] + bits[own:row],
         block_bases=[],
         shape=[down * across * 128],
     )

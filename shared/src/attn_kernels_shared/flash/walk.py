@@ -80,6 +80,15 @@ def position(walk: AnyWalk, step: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def positions(walk: AnyWalk, step: tl.tensor, TILING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """A step's `position`, and that of the tile which it starts to copy.
+
+    A loop that adds to the sums asks a step early, since a load would wait behind those adds.
+    """
+    return position(walk, step, TILING), position(walk, step + TILING.stages - 1, TILING)
+
+
+@triton.jit
 def is_ragged(walk: Walk, first: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
     """Whether the tile from token `first` on needs a mask."""
     return (first < walk.common_start) | (first + TILING.step > walk.common_end)

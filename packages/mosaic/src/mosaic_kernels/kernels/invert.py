@@ -2,8 +2,9 @@
 
 One program does a counting sort for one KV head. It also cuts long lists into parts, so that a
 block that everyone chose does not leave one multiprocessor working alone. A part is a row
-`(key block, start, end)` of a table. The first part of each block comes last in the table, in
-order; the further parts are the longest, so they go first, and spare rows between name block -1.
+`(key block, start, end)` of a table. The first part of each block comes last in the table, the
+longer before the shorter, so that a launch ends evenly. The further parts are the longest, so they
+go first, and spare rows between name block -1.
 
 A head's inverse is that table, then the query blocks that its ranges point at, then the sort's
 cursors. They share a tensor, since each allocation takes the host half as long as a launch.
@@ -20,6 +21,7 @@ from .._shared.runtime.sizes import ceil_div
 from . import config
 
 _CHUNK = tl.constexpr(config.INVERT_CHUNK)
+_CLASSES = tl.constexpr(16)
 
 
 class Inverse(NamedTuple):
@@ -72,6 +74,15 @@ def invert_kernel(
 
 
 @triton.jit
+def _by_length(lengths: tl.tensor) -> tl.tensor:
+    """Each one's place in a stable sort into a few classes, the longest first."""
+    kind = _CLASSES - 1 - lengths * (_CLASSES - 1) // tl.maximum(tl.max(lengths), 1)
+    members = (kind[:, None] == tl.arange(0, _CLASSES)[None, :]).to(tl.int32)
+    sizes = tl.sum(members, 0)
+    return tl.sum(members * (tl.cumsum(members, 0) - 1 + (tl.cumsum(sizes, 0) - sizes)[None, :]), 1)
+
+
+@triton.jit
 def _lay_out(
     cursors_ptr: tl.tensor,
     parts_ptr: tl.tensor,
@@ -88,7 +99,7 @@ def _lay_out(
         end = filed + tl.cumsum(count, 0)
         start, further = end - count, tl.maximum(count - 1, 0) // longest
         tl.store(cursors_ptr + block, start, block < blocks)
-        row = parts_ptr + (parts - blocks + block) * 3
+        row = parts_ptr + (parts - blocks + first + _by_length(tl.minimum(count, longest))) * 3
         _store_part(row, block, start, tl.minimum(start + longest, end), block < blocks)
         row = parts_ptr + (further_parts + tl.cumsum(further, 0) - further) * 3
         for part in range(tl.max(further)):

@@ -24,8 +24,8 @@ def forward_tile(dim: int, long_runs: bool) -> int:
 
 
 def backward_tile(dim: int, long_runs: bool) -> int:
-    """Likewise. At D=64 the small tile is the faster on any run."""
-    return 64 if dim <= (64 if long_runs else 128) else 128
+    """Likewise."""
+    return 64 if dim <= 128 and not long_runs else 128
 
 
 def heads_at_once(tokens: int, width: int) -> int:
