@@ -155,3 +155,20 @@ def test_keywords_that_would_change_the_result_are_named():
         layer(x, sliding_window=2)
     with pytest.warns(UserWarning, match="attention_mask requires a gradient, but gets none"):
         layer(x, torch.ones(1, 4, requires_grad=True))
+
+
+def test_autocast_keeps_one_copy_of_the_input_unless_a_hook_watches():
+    layer, x, seen = make_layer(qkv_bias=True), torch.randn(1, 9, 128, requires_grad=True), []
+
+    def output_and_copies():
+        saved = []
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda y: saved.append(y), lambda y: y)
+        with hooks, torch.autocast("cpu", torch.bfloat16):
+            out = layer(x.clone())[0]  # autocast would reuse its copy of a leaf
+        return out, len({y.data_ptr() for y in saved if torch.equal(y, x[0].bfloat16())})
+
+    out, copies = output_and_copies()
+    layer.k_proj.register_forward_pre_hook(lambda module, args: seen.append(args[0].dtype))
+    watched, more_copies = output_and_copies()
+    assert (copies, more_copies, seen) == (1, 4, [torch.float32])
+    assert torch.equal(out, watched)

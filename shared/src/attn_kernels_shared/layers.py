@@ -16,12 +16,14 @@ class RMSNorm(nn.RMSNorm):
         return F.rms_norm(x.to(precise), self.normalized_shape, weight, self.eps).to(x.dtype)
 
 
-def is_plain_linear(module: nn.Module) -> bool:
-    """Whether calling `module` does no more than multiply by its `weight`.
+def is_plain_linear(module: nn.Module, with_bias: bool = False) -> bool:
+    """Whether calling `module` does no more than multiply by its `weight`, or add its bias too.
 
     PyTorch has no public way to ask whether a module has hooks.
     """
-    if type(module) is not nn.Linear or module.bias is not None or "forward" in vars(module):
+    if type(module) is not nn.Linear or "forward" in vars(module):
+        return False
+    if module.bias is not None and not with_bias:
         return False
     hooks = (
         module._forward_hooks,

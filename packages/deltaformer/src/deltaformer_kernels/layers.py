@@ -7,10 +7,18 @@ from torch import Tensor, nn
 
 from . import keywords
 from ._shared import checks
-from ._shared.layers import RMSNorm, rope_tables, rotate
+from ._shared.layers import RMSNorm, is_plain_linear, rope_tables, rotate
 from ._shared.offsets import prepare_token_indices
 from .cache import DeltaFormerCache
 from .ops import check_packing, deltaformer_attn, deltaformer_decode
+
+
+def _rounded_once(x: Tensor, *projections: nn.Module) -> Tensor:
+    """Under autocast, each projection would round x itself, and keep a copy for its backward."""
+    if x.dtype != torch.float32 or x.is_meta or not torch.is_autocast_enabled(x.device.type):
+        return x
+    plain = all(is_plain_linear(module, with_bias=True) for module in projections)
+    return x.to(torch.get_autocast_dtype(x.device.type)) if plain else x
 
 
 class DeltaFormerAttention(nn.Module):
@@ -66,6 +74,7 @@ class DeltaFormerAttention(nn.Module):
 
     def project(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return q, k, v and β for `x` `[B,T,hidden_size]` at `positions` `[B or 1,T]`."""
+        x = _rounded_once(x, self.q_proj, self.k_proj, self.v_proj, self.b_proj)
         q, k, v = (
             projection(x).unflatten(-1, (-1, self.head_dim))
             for projection in (self.q_proj, self.k_proj, self.v_proj)
