@@ -43,6 +43,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
 }
 # cuDNN's attention makes a new plan for each length, and so in each decoding step.
 WITHOUT_CUDNN = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+RUN = 4  # deepseek_v4 pools its keys in one decoding step of this many
 STOCK = "stock", "no cuDNN"
 Step = Callable[[], object]
 
@@ -117,9 +118,9 @@ def fitting(make_step: Callable[[], Step]) -> tuple[Step, float] | None:
         return None
 
 
-def from_idle(step: Step) -> Step:
+def from_idle(step: Step, count: int = 1) -> Step:
     """Otherwise the step before it, while it ran, would hide this one's time on the host."""
-    return lambda: (torch.cuda.synchronize(), step())
+    return lambda: [(torch.cuda.synchronize(), step()) for _ in range(count)]
 
 
 def queued_ms(step: Step) -> float:
@@ -150,8 +151,9 @@ def compare(kind: Callable[..., Step], families: list[str]) -> Iterator[Row]:
             steps = {name: result for name, result in tried.items() if result is not None}
             if not (makers := {name: makers[name] for name in steps}):
                 break
-            calls = (from_idle(x) for x, _ in steps.values())
-            times = bench.medians_ms(*calls, budget_ms=100, compiled=True)
+            count = RUN if kind is decoding and model_type == "deepseek_v4" else 1
+            calls = (from_idle(x, count) for x, _ in steps.values())
+            times = [ms / count for ms in bench.medians_ms(*calls, budget_ms=100, compiled=True)]
             row: Row = {"case": f"{model_type.removesuffix('_text')}, {tokens // 1024}k"}
             row |= {f"{name} ms": ms for name, ms in zip(steps, times, strict=True)}
             if kind is decoding:

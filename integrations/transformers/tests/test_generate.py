@@ -1,8 +1,22 @@
 """Generating: a patched model gives the stock one's tokens, and a cache changes no model's."""
 
+import copy
+
 import pytest
 import torch
-from tiny import DSA, METHODS, converted, each, error, ours, packable, padded, stock_model, text
+from tiny import (
+    DSA,
+    METHODS,
+    build,
+    converted,
+    each,
+    error,
+    ours,
+    packable,
+    padded,
+    stock_model,
+    text,
+)
 from transformers import ContinuousBatchingConfig, DynamicCache, StaticCache
 
 from attn_kernels_transformers import patch, unpatch
@@ -75,6 +89,23 @@ def test_a_cache_serves_the_stock_model_too(name, patched_first):
     model = unpatch(model) if patched_first else patch(model)
     inputs = {"input_ids": first.sequences, "attention_mask": mask, "cache": first.cache}
     assert torch.equal(generate(model, inputs, max_new_tokens=4).sequences, expected)
+
+
+@pytest.mark.parametrize("static", [False, True])
+@pytest.mark.oldest_with_cache
+@torch.no_grad()
+def test_steps_that_end_no_run_on_a_cache_that_changes_hands(static):
+    """Without padding, `deepseek_v4` pools keys only in the steps that complete a run."""
+    rates = {"compressed_sparse_attention": 4, "heavily_compressed_attention": 8}
+    stock, tokens = build("deepseek_v4", compress_rates=rates), text(2, 32)
+    patched, expected = patch(copy.deepcopy(stock)), stock(tokens, use_cache=False).logits
+    cache = StaticCache(stock.config, 35) if static else DynamicCache(config=stock.config)
+    ends = [0, 1, 2, 17, 18, 19, 20, 22, 25, 26, 27, 28, 29, 32]
+    logits = [
+        (stock if part.stop in (27, 32) else patched)(tokens[:, part], cache=cache).logits
+        for part in map(slice, ends, ends[1:])
+    ]
+    assert error(torch.cat(logits, 1), expected) < 1e-4
 
 
 @each("glm_moe_dsa", "deepseek_v4", *METHODS)

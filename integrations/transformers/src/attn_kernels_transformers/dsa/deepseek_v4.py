@@ -6,7 +6,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import compress_kv
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
+    compress_kv,
+    prepare_compression_groups,
+)
 
 from mla_topk_kernels import attention_target, sparse_mla, sparse_mla_decode
 
@@ -21,17 +24,34 @@ def _rotate(rope: Any, *xs: Tensor, backwards: bool = False) -> tuple[Tensor, ..
     return rotate(rope, Turn(xs[0].shape[3] - size, size, True, True, True, backwards), *xs)
 
 
-def _pooled(module: Any, x: Tensor, counts: Tensor, cache: Any, name: str) -> Tensor:
+def _ends_no_run(module: Any, layout: Layout, cache: Any) -> bool:
+    """Whether the host can tell that a decoding step completes no run of tokens.
+
+    It can for a dynamic cache without padding. No query sees the key of an unfinished run.
+    """
+    if not layout.continues or layout.places is not None or torch.compiler.is_compiling():
+        return False
+    past = layout.longest - layout.end.shape[1]
+    is_dynamic = not cache.layers[module.layer_idx].is_compileable
+    return is_dynamic and past // module.compress_rate == layout.longest // module.compress_rate
+
+
+def _pooled(module: Any, x: Tensor, layout: Layout, cache: Any, name: str) -> Tensor:
     """The pooled keys `[B,G,D]` of the compressor or of its indexer, with any cached ones."""
+    counts, rate = layout.counts, module.compress_rate
     tail = None if cache is None else cache.get_compression_tail(module.layer_idx, name)
-    inputs = module.kv_proj(x), module.gate_proj(x), module.position_bias, counts
-    k, positions, tail, runs = compress_kv(*inputs, tail=tail, overlap_groups=1)
-    k = module.kv_norm(k)
-    k = _rotate(module.rotary_emb(k, positions, "compress"), k[:, :, None])[0][:, :, 0]
+    inputs, options = (module.kv_proj(x), module.gate_proj(x)), {"tail": tail, "overlap_groups": 1}
+    if _ends_no_run(module, layout, cache):
+        runs, tail = prepare_compression_groups(torch.cat(inputs, -1), counts, rate, **options)
+        k = cache.layers[module.layer_idx].compressed_states[name][:, :0]  # no new keys
+    else:
+        k, positions, tail, runs = compress_kv(*inputs, module.position_bias, counts, **options)
+        k = module.kv_norm(k)
+        k = _rotate(module.rotary_emb(k, positions, "compress"), k[:, :, None])[0][:, :, 0]
     if cache is None:
         return k
     return cache.update_compressed_states(
-        k, module.layer_idx, counts, x.shape[1], module.compress_rate, name, tail, runs
+        k, module.layer_idx, counts, x.shape[1], rate, name, tail, runs
     )
 
 
@@ -39,7 +59,7 @@ def compressor_forward(
     compressor: Any, x: Tensor, q_latent: Tensor, rope: Any, step: Step, cache: Any
 ) -> tuple[Tensor, Selection]:
     run_indexer = partial(compressor.indexer, x.detach(), q_latent.detach(), rope, step, cache)
-    pooled = _pooled(compressor, x, step.layout.counts, cache, "compressor")
+    pooled = _pooled(compressor, x, step.layout, cache, "compressor")
     return pooled, Selection(step, cache, run_indexer)
 
 
@@ -47,7 +67,7 @@ def indexer_forward(
     indexer: Any, x: Tensor, q_latent: Tensor, rope: Any, step: Step, cache: Any
 ) -> Index:
     (q,) = _rotate(rope, indexer.q_b_proj(q_latent).unflatten(2, (-1, indexer.head_dim)))
-    layout, k = step.layout, _pooled(indexer, x, step.layout.counts, cache, "indexer")
+    layout, k = step.layout, _pooled(indexer, x, step.layout, cache, "indexer")
     weights, sizes = indexer.scorer(x), (indexer.index_topk, indexer.compress_rate)
     return pooled_index(q, weights, k, *sizes, layout, layout.counts)
 
