@@ -30,8 +30,9 @@ def weighted_within(norm: Any, hidden_states: Tensor) -> Tensor:
 def weighted_from_one(norm: Any, x: Tensor) -> Tensor:
     if norm.group_size is None:
         return _normalised(x, norm.eps, 1 + norm.weight.float())
-    groups = _normalised(x.float().unflatten(-1, (-1, norm.group_size)), norm.eps)
-    return (groups.flatten(-2) * (1 + norm.weight.float())).to(x.dtype)
+    wide = _normalised(x.float().unflatten(-1, (-1, norm.group_size)), norm.eps).flatten(-2)
+    wide = wide * (1 + norm.weight.float())  # under the same name, which frees the first
+    return wide.to(x.dtype)
 
 
 # By class. `hy_v4`'s unweighted norm is not among them: it returns only its factor.
