@@ -107,9 +107,9 @@ def layout_of(call: Call, counts: Tensor, tokens: int, padded: bool, continues: 
     if continues and any(call.get(name) is not None for name in ("seq_idx", "cu_seq_lens_q")):
         raise ValueError("seq_idx and cu_seq_lens_q cannot be used to continue from a cache")
     packs = any(call.get(name) is not None for name in ("position_ids", "seq_idx", "cu_seq_lens_q"))
-    if packs and not continues and (starts := _sequence_starts(call, kept := end > 0)).any():
-        first = torch.where(starts, end - 1, 0).cummax(1).values * kept
-        offsets = F.pad(key_ranges(first, end, width)[:, 0].unique(), (0, 1), value=kept.numel())
+    if packs and not continues and (starts := _sequence_starts(call, end > 0)).any():
+        first = torch.where(starts, end - 1, 0).cummax(1).values * (end > 0)
+        offsets = F.pad(key_ranges(first, end, width)[:, 0].unique(), (0, 1), value=end.numel())
         longest = int((end - first).max())
     if padded:
         ranks = torch.arange(width, device=end.device).repeat(len(end), 1)

@@ -21,7 +21,8 @@ from .selection import FEW_QUERIES, Index, Selection, head_weights, pooled_index
 
 def _rotate(rope: Any, *xs: Tensor, backwards: bool = False) -> tuple[Tensor, ...]:
     size = rope[0].shape[2]
-    return rotate(rope, Turn(xs[0].shape[3] - size, size, True, True, True, backwards), *xs)
+    style = {"reads_neighbours": True, "writes_neighbours": True, "in_fp32": True}
+    return rotate(rope, Turn(xs[0].shape[3] - size, size, backwards=backwards, **style), *xs)
 
 
 def _ends_no_run(module: Any, layout: Layout, cache: Any) -> bool:
@@ -126,15 +127,12 @@ def attention_forward(
         )
     indices = torch.cat([chosen, _window(layout, layer.sliding_window, runs + first_query)], 1)
     kv = torch.cat([pooled, recent[:, 0]], 1).to(working_dtype(q))
+    ranges = key_ranges(layout.first, layout.kept * kv.shape[1], kv.shape[1])
     options = {"dim_v": layer.head_dim, "sm_scale": layer.scaling, "sink": layer.sinks}
     if layout.continues and tokens <= FEW_QUERIES and not torch.is_grad_enabled():
-        slots = indices
-        if batch > 1:
-            row = torch.arange(batch * tokens, device=x.device)[:, None] // tokens
-            slots = torch.where(indices >= 0, indices + row * kv.shape[1], -1)
+        slots = torch.where(indices >= 0, indices + ranges[:, :1], -1)
         values, lse = sparse_mla_decode(q, kv, slots, **options)
     else:
-        ranges = key_ranges(layout.first, layout.kept * kv.shape[1], kv.shape[1])
         values, lse = sparse_mla(q, kv.flatten(0, 1), indices, key_ranges=ranges, **options)
 
     (values,) = _rotate(rope, values.unflatten(0, (batch, tokens)), backwards=True)  # as kv was
