@@ -28,7 +28,7 @@ def test_in_the_interpreter(run_pytest):
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("dim", [24, 128, 192])
+@pytest.mark.parametrize("dim", [24, 128, 256])
 def test_every_config_compiles_and_fits(arch, dim):
     with compiling.compile_only(arch) as compiled:
         launch_all(256, 2, dim, torch.tensor([0, 256], dtype=torch.int32))
@@ -37,6 +37,17 @@ def test_every_config_compiles_and_fits(arch, dim):
         assert kernel.shared_bytes <= SHARED_MEMORY_LIMIT[arch], kernel.name
         if arch == 90 and kernel.name.startswith(("forward", "backward")):
             assert "wgmma" in kernel.asm["ptx"], kernel.name
+
+
+@pytest.mark.compiles
+def test_hopper_skips_the_channels_that_only_pad():
+    """80 channels are 64 and 16. The inverse has products of 16 columns at any head size."""
+    with compiling.compile_only(90) as compiled:
+        for dim in (80, 128):
+            inputs, _ = make_inputs(1, 256, 2, dim, dtype=torch.bfloat16)
+            kernels.forward(*inputs, None, None, 0.1, True, True)
+    cut, whole = (x.asm["ptx"].count("m64n16k16") for x in compiled if x.name == "forward_kernel")
+    assert cut > whole
 
 
 @pytest.mark.compiles

@@ -24,10 +24,10 @@ pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("release_memory")]
 BF16 = {"dtype": torch.bfloat16, "device": "cuda"}
 
 
-@pytest.mark.parametrize("dim", [16, 64, 88, 128, 160, 256])
+@pytest.mark.parametrize("dim", [16, 64, 88, 104, 128, 160, 256])
 @pytest.mark.parametrize("block_size", [16, 64, 96, 128, 256])
 def test_every_config(dim, block_size):
-    dtype = torch.float16 if dim == 88 else torch.bfloat16
+    dtype = torch.float16 if dim in (88, 104) else torch.bfloat16
     inputs, grad_out = make_inputs(1, 3001, 3, dim, kv_heads=1, dtype=dtype, device="cuda")
     indices = random_blocks(inputs[1], block_size, 5, popular=1)
     assert_sparse_matches_definition(inputs, grad_out, indices, block_size)
