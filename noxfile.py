@@ -1,8 +1,10 @@
 """`nox` lints and tests everything; `nox -s demo` trains a model; `nox -l` lists the rest."""
 
+import functools
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import nox
@@ -28,6 +30,20 @@ OLDEST_TRANSFORMERS = {
     "transformers==5.17.0": "oldest",
     "transformers==5.26.0": "oldest_with_cache",
 }
+
+
+def removed_in_ci(run: Callable[[nox.Session], None]) -> Callable[[nox.Session], None]:
+    """In CI, remove the session's environment when it ends: together they would fill a runner."""
+
+    @functools.wraps(run)
+    def run_and_remove(session: nox.Session) -> None:
+        try:
+            run(session)
+        finally:
+            if os.environ.get("CI") == "true" and session.venv_backend != "none":
+                shutil.rmtree(session.virtualenv.location)
+
+    return run_and_remove
 
 
 def install_wheel(session: nox.Session, project: Path, extra: str, *others: str) -> None:
@@ -68,6 +84,7 @@ def pytest(
 
 
 @nox.session
+@removed_in_ci
 def lint(session: nox.Session) -> None:
     """Run ruff on everything and mypy on the source."""
     session.install(
@@ -108,7 +125,7 @@ def add_test_session(project: Path) -> None:
             )
 
     test.__doc__ = f"Test {project.name} alone, installed from its wheel."
-    nox.session(test, name=f"test-{project.name}")
+    nox.session(removed_in_ci(test), name=f"test-{project.name}")
 
 
 for _project in ROOT / "shared", *PACKAGES:
@@ -116,6 +133,7 @@ for _project in ROOT / "shared", *PACKAGES:
 
 
 @nox.session(name="test-transformers")
+@removed_in_ci
 def test_transformers(session: nox.Session) -> None:
     """Test the transformers integration, installed from its wheel, with its oldest versions too."""
     install_wheel(session, TRANSFORMERS, "test", TORCH)
@@ -130,6 +148,7 @@ def test_transformers(session: nox.Session) -> None:
 
 
 @nox.session(name="test-integration")
+@removed_in_ci
 def test_integration(session: nox.Session) -> None:
     """Test the packaging, and the packages together."""
     tools = "build", "hatchling", "hypothesis", "nox", "pytest-xdist"

@@ -143,3 +143,13 @@ def test_a_new_package_gets_its_session(tmp_path):
     (repo / "packages" / "new" / "pyproject.toml").touch()
     sessions = json.loads(succeed(sys.executable, "-m", "nox", "--list", "--json", cwd=repo))
     assert {f"test-{name}" for name in ("new", *PACKAGES)} <= {s["session"] for s in sessions}
+
+
+@pytest.mark.parametrize("ci", ["true", ""])
+def test_only_ci_removes_the_environment_of_a_session(ci, tmp_path):
+    repo = copy_checkout(tmp_path / "repo")
+    with (repo / "noxfile.py").open("a") as noxfile:
+        noxfile.write("@nox.session\n@removed_in_ci\ndef fails(session): session.error('ran')\n")
+    child = run(sys.executable, "-m", "nox", "-s", "fails", cwd=repo, CI=ci)
+    assert "Session fails aborted: ran" in child.stderr
+    assert (repo / ".nox" / "fails").exists() != bool(ci)
