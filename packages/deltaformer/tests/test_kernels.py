@@ -42,10 +42,11 @@ def test_every_config_compiles_and_fits(arch, dim):
 @pytest.mark.compiles
 def test_hopper_skips_the_channels_that_only_pad():
     """80 channels are 64 and 16. The inverse has products of 16 columns at any head size."""
+    offsets = torch.tensor([0, 256], dtype=torch.int32)  # as above, so 128 is compiled once
     with compiling.compile_only(90) as compiled:
         for dim in (80, 128):
             inputs, _ = make_inputs(1, 256, 2, dim, dtype=torch.bfloat16)
-            kernels.forward(*inputs, None, None, 0.1, True, True)
+            kernels.forward(*inputs, offsets, None, 0.1, True, True)
     cut, whole = (x.asm["ptx"].count("m64n16k16") for x in compiled if x.name == "forward_kernel")
     assert cut > whole
 
