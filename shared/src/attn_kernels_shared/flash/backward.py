@@ -88,10 +88,13 @@ def _softmax_gradient(
     delta: tl.tensor,
     mask: tl.tuple,
     scoring: Scoring,
+    dtype: tl.constexpr,
     TILING: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     grad_scores = p * (grad_p - delta[None, :]) * score_slope(products, scoring)
-    if not TILING.marked:  # noqa: SIM102
+    if not TILING.marked:
+        if TILING.gluon and TILING.ordered:  # halves the mask's cost, but slows a loop that adds
+            p, grad_scores = p.to(dtype), grad_scores.to(dtype)
         if needs_mask(mask, TILING):
             p = apply_mask(p, 0.0, mask, TILING)
             grad_scores = apply_mask(grad_scores, 0.0, mask, TILING)
@@ -118,7 +121,9 @@ def _in_triton(
         if TILING.tail_dim:
             products = tl.dot(k[1], q[1].T, products)
         p = _probabilities(products, lse, mask, log2_scale, scoring, TILING)
-        p, grad_scores = _softmax_gradient(p, products, grad_p, delta, mask, scoring, TILING)
+        p, grad_scores = _softmax_gradient(
+            p, products, grad_p, delta, mask, scoring, v.dtype, TILING
+        )
         grad_scores, row = grad_scores.to(v.dtype), first.to(tl.int64)
         grad_v = tl.dot(p.to(v.dtype), grad_out, grad_v)
         if not TILING.ordered:
@@ -197,7 +202,9 @@ def _in_gluon(
         p = _probabilities(products, lse, mask, log2_scale, scoring, TILING)
         if TILING.marked:  # not earlier, since the mask's words take its registers
             delta = all_delta.index(stage).load(columns)
-        p, grad_scores = _softmax_gradient(p, products, grad_p, delta, mask, scoring, TILING)
+        p, grad_scores = _softmax_gradient(
+            p, products, grad_p, delta, mask, scoring, v.dtype, TILING
+        )
 
         # Adding to the sums stalls the warps, so each order leaves products running under it.
         row = first.to(tl.int64)

@@ -111,7 +111,7 @@ def _in_gluon(
         p = tl.exp2(score(products, scoring) * log2_scale - lse[:, None])
         grad_p, p = warpgroup_mma_wait(0, [grad_p, p])
         grad_scores = p * (grad_p - delta[:, None]) * score_slope(products, scoring)
-        grad_scores = ring.as_operand(zero_masked(grad_scores, mask, TILING).to(v.dtype), totals[0])
+        grad_scores = ring.as_operand(zero_masked(grad_scores.to(v.dtype), mask, TILING), totals[0])
         totals = pieces.finished(pieces.start_adding(grad_scores, k[0], totals), grad_scores)
         if TILING.tail_dim:
             tail = warpgroup_mma(ring.as_operand(grad_scores, tail), k[1], tail)

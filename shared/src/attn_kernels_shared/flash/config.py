@@ -63,9 +63,13 @@ class Tiling:
     def with_holes(self, holes: bool) -> "Tiling":
         return replace(self, holes=True) if holes else self
 
+    def in_order(self) -> "Tiling":
+        """Make a backward `ordered`. Without sums, only the statistics' 16 bytes align its walk."""
+        return replace(self, ordered=True, alignment=min(self.alignment, 4))
+
     def for_this_mode(self) -> "Tiling":
         """Make a backward `ordered`, if deterministic algorithms are required."""
-        return replace(self, ordered=True) if torch.are_deterministic_algorithms_enabled() else self
+        return self.in_order() if torch.are_deterministic_algorithms_enabled() else self
 
     def for_heads(self, dim: int, value_dim: int) -> "Tiling":
         """Fill in the head sizes. Tiles are powers of two, so 192 channels are 128 and a tail."""
@@ -78,7 +82,7 @@ class Tiling:
 # so that one's exponentials run under another's products. That beats overlapping them within one.
 HOPPER = {
     (64, 128): (Tiling(128, 128, 8, 2, 128, True), Tiling(128, 64, 4, 3, None, True)),
-    (64, 64): (Tiling(64, 64, 4, 2, 128, True), Tiling(64, 64, 4, 2, 168, True)),
+    (64, 64): (Tiling(64, 64, 4, 2, 96, True), Tiling(64, 64, 4, 2, 168, True)),
     (128, 128): (Tiling(128, 64, 8, 2, 128, True), Tiling(128, 64, 8, 2, None, True)),
     (128, 64): (Tiling(64, 64, 4, 2, None, True), Tiling(64, 64, 4, 2, None, True)),
     (256, 128): (Tiling(128, 64, 8, 2, None, True), Tiling(64, 64, 8, 2, None, True)),

@@ -139,10 +139,26 @@ def hold(tile: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
     return tile
 
 
+@gluon.constexpr_function
+def _finite_pairs(kind: Any) -> str:
+    """`finite` for two values in one register, if `kind` is Gluon's type of a 16-bit tile."""
+    if not hasattr(kind, "layout") or kind.scalar.primitive_bitwidth != 16:
+        return ""
+    pair, infinity = ("bf16x2", 0x7F807F80) if kind.scalar.is_bf16() else ("f16x2", 0x7C007C00)
+    return (
+        f"{{ .reg .b32 a, b; abs.{pair} a, $1; mov.b32 b, {infinity};"
+        f"set.lt.u32.{pair} a, a, b; and.b32 $0, $1, a; }}"
+    )
+
+
 @triton.jit
 def finite(x: tl.tensor) -> tl.tensor:
     """Put zeros in the place of what is not finite."""
-    return tl.where(tl.abs(x.to(tl.float32)) < float("inf"), x, 0.0).to(x.dtype)
+    code: tl.constexpr = _finite_pairs(x.type)
+    if code != "":  # the compiler would take each register apart, in three times the instructions
+        return tl.inline_asm_elementwise(code, "=r,r", [x], x.dtype, is_pure=True, pack=2)
+    else:
+        return tl.where(tl.abs(x.to(tl.float32)) < float("inf"), x, 0.0).to(x.dtype)
 
 
 @triton.jit

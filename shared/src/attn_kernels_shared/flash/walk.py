@@ -107,20 +107,33 @@ def masked(x: tl.tensor, fill: tl.constexpr, walk: Walk, first: tl.tensor) -> tl
 
     A thread's columns differ from constants in two bits, by lane. With those moved to the rows'
     side, the constants are immediates. The compiler would hold them, or the predicates, and spill.
+    A tile that is already rounded to 16 bits takes half the instructions.
     """
     by_row: tl.constexpr = gl.SliceLayout(1, x.type.layout)
     columns = gl.arange(0, x.shape[1], gl.SliceLayout(0, x.type.layout))[None, :]
     start = gl.convert_layout(walk.start - first, by_row)[:, None] - (columns & 6)
     end = gl.convert_layout(walk.end - first, by_row)[:, None] - (columns & 6)
-    return gl.inline_asm_elementwise(
-        "{ .reg .pred p; setp.ge.s32 p, $3, $4; setp.lt.and.s32 p, $3, $5, p;"
-        "selp.f32 $0, $1, $2, p; }",
-        "=f,f,f,r,r,r",
-        [x, gl.full_like(x, fill), columns & ~6, start, end],
-        dtype=tl.float32,
-        is_pure=False,
-        pack=1,
-    )
+    if x.dtype == tl.float32:
+        return gl.inline_asm_elementwise(
+            "{ .reg .pred p; setp.ge.s32 p, $3, $4; setp.lt.and.s32 p, $3, $5, p;"
+            "selp.f32 $0, $1, $2, p; }",
+            "=f,f,f,r,r,r",
+            [x, gl.full_like(x, fill), columns & ~6, start, end],
+            dtype=tl.float32,
+            is_pure=False,
+            pack=1,
+        )
+    else:  # two columns at a time. fp16 rounds only the bounds that lie far outside the tile
+        tl.static_assert(fill == 0)
+        return gl.inline_asm_elementwise(
+            "{ .reg .b32 a, b; set.ge.u32.f16x2 a, $2, $3; set.lt.u32.f16x2 b, $2, $4;"
+            "lop3.b32 $0, $1, a, b, 0x80; }",
+            "=r,r,r,r,r",
+            [x, (columns & ~6).to(tl.float16), start.to(tl.float16), end.to(tl.float16)],
+            dtype=x.dtype,
+            is_pure=False,
+            pack=2,
+        )
 
 
 @triton.jit

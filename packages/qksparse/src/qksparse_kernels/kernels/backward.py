@@ -8,8 +8,6 @@ products cost less on short runs than clearing, adding to and scattering the sum
 mode, each query head also writes its own part of grad_k and grad_v.
 """
 
-from dataclasses import replace
-
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -103,7 +101,7 @@ def backward(
     grouped, in_parts = (heads != kv_heads and x for x in (not tiling.ordered, tiling.ordered))
     grad_out, q, k, v, out = map(addressable, (grad_out, q, k, v, out))
     if by_slot:
-        tiling = replace(tiling, ordered=True)
+        tiling = tiling.in_order()
     elif tiling.ordered:
         k, v = compact_keys(k, v, order, counts)
     if tiling.ordered:

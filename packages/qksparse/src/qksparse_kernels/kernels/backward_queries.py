@@ -71,10 +71,10 @@ def backward_queries_kernel(
                 queries, upstream, statistics, keys, walk, log2_scale, TILING, softcap
             )
     slot = first + flash.rows(TILING)
-    total = tl.where((slot < own.count)[:, None], total * scale, 0.0)
-    flash.store(
-        row_pointers(grad_q, batch, token_at(own, slot), head), slot < tokens, total, TILING
-    )
+    rows = row_pointers(grad_q, batch, token_at(own, slot), head)
+    if first + TILING.rows > own.count:
+        total = tl.where((slot < own.count)[:, None], total, 0.0)
+    flash.store(rows, slot < tokens, total * scale, TILING)
 
 
 def backward_queries(

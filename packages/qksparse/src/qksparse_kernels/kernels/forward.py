@@ -56,7 +56,8 @@ def forward_kernel(
         )
     slot = first + flash.rows(TILING)
     token, kept = token_at(own, slot), slot < own.count
-    total, lse = tl.where(kept[:, None], total, 0.0), tl.where(kept, lse, -float("inf"))
+    if first + TILING.rows > own.count:
+        total, lse = tl.where(kept[:, None], total, 0.0), tl.where(kept, lse, -float("inf"))
     flash.store(row_pointers(out, batch, token, head), slot < tokens, total, TILING)
     tl.store(lse_ptr + base + token, lse, slot < tokens)
 
