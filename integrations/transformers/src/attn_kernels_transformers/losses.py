@@ -76,12 +76,12 @@ class _Hang(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, out: Tensor, loss: Tensor, losses: IndexerLosses) -> Tensor:
-        ctx.losses, ctx.one = losses, torch.ones_like(loss)
+        ctx.losses, ctx.like = losses, loss.detach()
         return out.clone()
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None]:
-        return grad_out, ctx.one * torch.as_tensor(ctx.losses.gradient).to(ctx.one), None
+        return grad_out, torch.as_tensor(ctx.losses.gradient).to(ctx.like), None
 
 
 class _Total(torch.autograd.Function):

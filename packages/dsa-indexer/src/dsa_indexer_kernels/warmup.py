@@ -24,9 +24,11 @@ class _KnownGradients(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise RuntimeError("dense_indexer_kl_loss has no second derivative")
-        # With a dimension of its own, a large fp32 loss scale is not first rounded to fp16.
-        pairs = zip(ctx.saved_tensors, ctx.dtypes, strict=True)
-        return None, None, *[(x * grad[None]).to(dtype) for x, dtype in pairs]
+        # With a dimension of its own, a large fp32 loss scale is not first rounded to fp16. Each
+        # product is rounded as it is stored, so q's takes no fp32 copy.
+        factor, pairs = grad[None], zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        scaled = (torch.mul(x, factor, out=torch.empty_like(x, dtype=to)) for x, to in pairs)
+        return None, None, *scaled
 
 
 @over_heads(None)
@@ -68,24 +70,31 @@ def dense_indexer_kl_loss(
     precise = precise_dtype(q.dtype)
     training = torch.is_grad_enabled() and any(x.requires_grad for x in (q, weights, k))
 
+    def of_slice(part: slice) -> tuple[Tensor, ...]:
+        """The loss, and the gradients of the slice's q and weights, and of k."""
+        sizes = {"T": part.stop - part.start, "K": keys}
+        wanted = to_precise_dtype("target's result", whole(target(part)), "T K", q, **sizes)
+        losses, *grads = library.dense_kl_loss(
+            q[part], weights[part], k, ranges[part], wanted, scale, training
+        )
+        return losses.sum(), *grads
+
     with torch.no_grad():
-        loss = None
-        if training:
-            grad_q = torch.empty_like(q)
-            grad_weights, grad_k = (x.new_zeros(x.shape, dtype=precise) for x in (weights, k))
-        for first in range(0, tokens, slice_size):
-            part = slice(first, min(first + slice_size, tokens))
-            sizes = {"T": part.stop - first, "K": keys}
-            wanted = to_precise_dtype("target's result", whole(target(part)), "T K", q, **sizes)
-            losses, *grads = library.dense_kl_loss(
-                q[part], weights[part], k, ranges[part], wanted, scale, training
-            )
-            loss = losses.sum() if loss is None else loss.add_(losses.sum())
+        if 0 < tokens <= slice_size:  # nothing to join, which a short step's host would feel
+            loss, grad_q, grad_weights, grad_k = of_slice(slice(0, tokens))
+        else:
+            loss = q.new_zeros((), dtype=precise)
             if training:
-                grad_q[part], grad_weights[part] = grads[:2]
-                grad_k += grads[2]
-            del wanted, grads  # so that the next slice can take their memory
-        loss = q.new_zeros((), dtype=precise) if loss is None else loss
+                grad_q = torch.empty_like(q)
+                grad_weights, grad_k = (x.new_zeros(x.shape, dtype=precise) for x in (weights, k))
+            for first in range(0, tokens, slice_size):
+                part = slice(first, min(first + slice_size, tokens))
+                own, *grads = of_slice(part)
+                loss += own
+                if training:
+                    grad_q[part], grad_weights[part] = grads[:2]
+                    grad_k += grads[2]
+                del grads  # so that the next slice can take their memory
     if training:
         loss = _KnownGradients.apply(loss, (grad_q, grad_weights, grad_k), q, weights, k)
     return loss / max(1, tokens) if reduction == "mean" else loss

@@ -9,7 +9,7 @@ from transformers.models.glm5_next.modeling_glm5_next import prepare_compression
 
 from ..decoder import Step
 from .latent import attention_forward
-from .selection import Index, head_weights, pooled_index
+from .selection import Index, head_weights, in_runs, pooled_index
 
 
 def indexer_forward(
@@ -19,8 +19,8 @@ def indexer_forward(
     q = indexer.wq_b(q_latent).unflatten(2, (indexer.n_heads, indexer.head_dim))
     gates = F.linear(x, indexer.index_kpool_compress_gate)
     states = torch.cat([indexer.k_norm(indexer.wk(x)), gates], -1)
-    tail = None if cache is None else cache.get_compression_tail(layer_idx)
-    runs, tail = prepare_compression_groups(states, counts, pool, tail=tail)
+    where = counts, step.layout, cache, layer_idx
+    runs, tail = in_runs(states, pool, prepare_compression_groups, *where)
     keys, gates = runs.chunk(2, -1)
     shares = (gates.float() + indexer.index_kpool_compress_ape.float()).softmax(2)
     k = (shares.to(keys.dtype) * keys).sum(2)

@@ -41,9 +41,10 @@ def _project(layer: Any, x: Tensor, step: Step, cache: Any, call: dict[str, Any]
     rotary = layer.qk_rope_head_dim
     q_latent = layer.q_a_layernorm(layer.q_a_proj(x)) if hasattr(layer, "q_a_proj") else None
     q = layer.q_proj(x) if q_latent is None else layer.q_b_proj(q_latent)
-    q_plain, q_rotary = q.unflatten(2, (-1, layer.qk_head_dim)).split(
-        [layer.qk_nope_head_dim, rotary], -1
-    )
+    q = q.unflatten(2, (-1, layer.qk_head_dim))
+    if hasattr(layer, "softmax_scaling"):  # before RoPE, so that one call scales both parts
+        q = layer.softmax_scaling(q, call["position_ids"], head_dim_first=False)
+    q_plain, q_rotary = q.split([layer.qk_nope_head_dim, rotary], -1)
     borrows, kind = layer.kv_a_proj_with_mqa is None, "rope" if rotary else "nope"
     if borrows:
         k_rotary = q_rotary[:, :, :0]
@@ -53,9 +54,6 @@ def _project(layer: Any, x: Tensor, step: Step, cache: Any, call: dict[str, Any]
     if rotary:
         turn = Turn(0, rotary, getattr(layer.config, "rope_interleave", True))
         q_rotary, k_rotary = rotate(call["position_embeddings"], turn, q_rotary, k_rotary)
-    if hasattr(layer, "softmax_scaling"):
-        scaled = partial(layer.softmax_scaling, position_ids=call["position_ids"])
-        q_plain, q_rotary = (scaled(part, head_dim_first=False) for part in (q_plain, q_rotary))
     if borrows:
         return q_latent, q_plain, q_rotary, call["shared_kv_states"][kind]
 

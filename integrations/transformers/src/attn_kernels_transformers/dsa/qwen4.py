@@ -11,7 +11,7 @@ from ..caching import with_cached
 from ..decoder import Step
 from . import grouped
 from .rope import Turn, rotate
-from .selection import Index, Selection, pooled_index
+from .selection import Index, Selection, in_runs, pooled_index
 
 
 def _rotate(rope: Any, *xs: Tensor) -> tuple[Tensor, ...]:
@@ -30,8 +30,8 @@ def indexer_forward(
 
     # A run is rotated as its first token is, so an unfinished one is cached with its angles.
     states = torch.cat([heads[:, :, -1], cos, sin], -1)
-    tail = None if cache is None else cache.get_compression_tail(layer_idx)
-    runs, tail = prepare_compression_groups(states, counts, pool, tail=tail)
+    where = counts, step.layout, cache, layer_idx
+    runs, tail = in_runs(states, pool, prepare_compression_groups, *where)
     k = indexer.k_layernorm(runs[..., :size].float().mean(2, keepdim=True).to(heads.dtype))
     k = _rotate(runs[:, :, 0, size:].detach().chunk(2, -1), k)[0][:, :, 0]
     if cache is not None:

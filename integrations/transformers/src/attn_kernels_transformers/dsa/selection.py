@@ -69,6 +69,25 @@ def token_index(
     return Index(q, weights, k, layout.first, layout.end, topk)
 
 
+def in_runs(
+    states: Tensor,
+    pool: int,
+    stock: Callable[..., Any],
+    counts: Tensor,
+    layout: Layout,
+    cache: Any,
+    layer_idx: int,
+) -> tuple[Tensor, Any]:
+    """Cut `[B,T,D]` into runs `[B,G,pool,D]`, and give the unfinished one too if there is a cache.
+
+    `stock` is the model's `prepare_compression_groups`, whose launches a plain batch does not need.
+    """
+    if cache is None and layout.places is None and layout.offsets is None:
+        return F.pad(states, (0, 0, 0, -states.shape[1] % pool)).unflatten(1, (-1, pool)), None
+    tail = None if cache is None else cache.get_compression_tail(layer_idx)
+    return stock(states, counts, pool, tail=tail)
+
+
 def pooled_index(
     q: Tensor, weights: Tensor, k: Tensor, topk: int, pool: int, layout: Layout, counts: Tensor
 ) -> Index:
@@ -111,7 +130,9 @@ class Selection:
         if step.layout.continues and index.q.shape[1] <= FEW_QUERIES:
             self.chosen = None if step.is_dense else _decode(index)
             return
-        self.ranges = key_ranges(index.first, index.end, index.keys.shape[1])
+        layout, width = step.layout, index.keys.shape[1]
+        by_token = index.end is layout.end and not layout.continues
+        self.ranges = layout.ranges if by_token else key_ranges(index.first, index.end, width)
         if not step.is_dense:
             self.chosen, self.probs = indexer_topk(
                 *index.packed(), index.topk, sm_scale=index.scale, key_ranges=self.ranges
@@ -130,7 +151,9 @@ class Selection:
     def _by_key(self, mass: Tensor, pool: int, part: slice) -> Tensor:
         """Sum the attention on each key's `pool` columns, and normalise it over the keys."""
         keys = self.index.keys.shape[:2].numel() if self.chosen is None else self.index.topk
-        mass = F.pad(mass, (0, keys * pool - mass.shape[1])).unflatten(1, (keys, pool)).sum(2)
+        if spare := keys * pool - mass.shape[1]:
+            mass = F.pad(mass, (0, spare))
+        mass = mass.unflatten(1, (keys, pool)).sum(2)
         if self.chosen is None:
             mass *= torch.arange(keys, device=mass.device) < self.ranges[part].diff()
         return F.normalize(mass, p=1, dim=1, eps=torch.finfo(mass.dtype).tiny)
