@@ -104,8 +104,10 @@ def test_reductions_under_fp16_loss_scaling(make, device, reduction, factor):
     assert_gradients_accurate(grads, definition, inputs, grad)
 
 
-@pytest.mark.parametrize(("reduction", "factor"), [("sum", 1), ("mean", 1 / 150)])
-def test_dense_warm_up(make, device, reduction, factor):
+@pytest.mark.parametrize(
+    ("reduction", "factor", "size"), [("sum", 1, 64), ("mean", 1 / 150, 64), ("sum", 1, 150)]
+)
+def test_dense_warm_up(make, device, reduction, factor, size):
     inputs, *_ = make(150, 1)
     offsets, asked = torch.tensor([0, 20, 145]), []
     ranges = prepare_key_ranges(150, 150, inputs[0].device, offsets, None)
@@ -117,13 +119,13 @@ def test_dense_warm_up(make, device, reduction, factor):
             asked.append(queries)
             return target[queries]
 
-        return dense_indexer_kl_loss(*x, part, offsets, reduction=reduction, slice_size=64)
+        return dense_indexer_kl_loss(*x, part, offsets, reduction=reduction, slice_size=size)
 
     def definition(*x):
         return factor * reference.dense_kl(*x, rows, target, 40**-0.5).sum()
 
     loss, *grads = output_and_gradients(streamed, inputs, grad)
-    assert asked == [slice(0, 64), slice(64, 128), slice(128, 150)]
+    assert asked == [slice(first, min(first + size, 150)) for first in range(0, 150, size)]
     assert loss.item() == pytest.approx(definition(*(x.double() for x in inputs)).item(), rel=1e-5)
     assert torch.equal(streamed(*inputs), loss)
     assert_gradients_accurate(grads, definition, inputs, grad)
