@@ -192,7 +192,8 @@ def bench_together(session: nox.Session) -> None:
 def bench_transformers(session: nox.Session) -> None:
     """Time patched transformers models against the stock ones, on a GPU."""
     session.install(*requirements("demo", "nvcc"), str(TRANSFORMERS))
-    session.run("python", str(TRANSFORMERS / "benchmarks/bench.py"), *session.posargs)
+    env = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}  # its longest steps fill the card
+    session.run("python", str(TRANSFORMERS / "benchmarks/bench.py"), *session.posargs, env=env)
 
 
 @nox.session(name="bench-dsa", default=False)

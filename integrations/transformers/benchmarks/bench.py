@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.profiler import ProfilerActivity, profile
 
 ROOT = Path(__file__).resolve().parents[3]
 sys.path.extend(map(str, [*ROOT.glob("*/*/src"), ROOT / "shared/src"]))
@@ -164,6 +165,27 @@ def compare(kind: Callable[..., Step], families: list[str]) -> Iterator[Row]:
         torch.cuda.empty_cache()
 
 
+def busy_ms(step: Step) -> float:
+    """The time that a step's kernels take, without the gaps in which the GPU waits for the host."""
+    step()
+    with profile(activities=[ProfilerActivity.CUDA]) as events:
+        step()
+        torch.cuda.synchronize()
+    return float(sum(x.device_time_total for x in events.key_averages())) / 1e3
+
+
+def short_training() -> Iterator[Row]:
+    for model_type in FAMILIES:
+        stock, patched = both_models(model_type).values()
+        ids = torch.randint(VOCAB, (1, LENGTHS[0]), device=DEVICE)
+        yield {
+            "case": f"{model_type.removesuffix('_text')}, {LENGTHS[0] // 1024}k",
+            "stock, GPU ms": busy_ms(training(stock, ids, patched)),
+            "patched, GPU ms": busy_ms(training(patched, ids, patched)),
+            "with indexers, GPU ms": busy_ms(training(patched, ids, patched, 1.0)),
+        }
+
+
 def one_layer() -> Iterator[Row]:
     for row in compare(attention, ["deepseek_v32"]):
         for name in ("stock", "patched"):
@@ -175,5 +197,6 @@ def one_layer() -> Iterator[Row]:
 if __name__ == "__main__":
     suites = {"attention": one_layer}
     suites |= {x.__name__: partial(compare, x, [*FAMILIES]) for x in (prefill, training, decoding)}
+    suites["short training"] = short_training
     peers = ["transformers", "triton", "tilelang"]
     bench.main(__file__, suites, ("attention", "ms"), peers, page="benchmarks/README.md")
