@@ -19,8 +19,9 @@ def indexer_forward(
     q = indexer.wq_b(q_latent).unflatten(2, (indexer.n_heads, indexer.head_dim))
     gates = F.linear(x, indexer.index_kpool_compress_gate)
     states = torch.cat([indexer.k_norm(indexer.wk(x)), gates], -1)
-    where = counts, step.layout, cache, layer_idx
-    runs, tail = in_runs(states, pool, prepare_compression_groups, *where)
+    runs, tail = in_runs(
+        states, pool, prepare_compression_groups, counts, step.layout, cache, layer_idx
+    )
     keys, gates = runs.chunk(2, -1)
     shares = (gates.float() + indexer.index_kpool_compress_ape.float()).softmax(2)
     k = (shares.to(keys.dtype) * keys).sum(2)

@@ -30,8 +30,9 @@ def indexer_forward(
 
     # A run is rotated as its first token is, so an unfinished one is cached with its angles.
     states = torch.cat([heads[:, :, -1], cos, sin], -1)
-    where = counts, step.layout, cache, layer_idx
-    runs, tail = in_runs(states, pool, prepare_compression_groups, *where)
+    runs, tail = in_runs(
+        states, pool, prepare_compression_groups, counts, step.layout, cache, layer_idx
+    )
     k = indexer.k_layernorm(runs[..., :size].float().mean(2, keepdim=True).to(heads.dtype))
     k = _rotate(runs[:, :, 0, size:].detach().chunk(2, -1), k)[0][:, :, 0]
     if cache is not None:
