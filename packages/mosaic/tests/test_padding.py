@@ -14,7 +14,12 @@ from mosaic_kernels import (
     mosaic_sparse_attn,
     reference,
 )
-from mosaic_kernels._shared.dev.testing import assert_op_accurate, output_and_gradients
+from mosaic_kernels._shared.dev.testing import (
+    assert_op_accurate,
+    assert_repeats,
+    deterministic,
+    output_and_gradients,
+)
 from mosaic_kernels.testing import make_inputs, random_blocks
 
 
@@ -50,6 +55,17 @@ def test_ragged_selected_blocks(device, dtype, dim, block_size):
     for x in assert_op_accurate(poisoned(op, keep), definition, named, grad_out):
         assert not x[~keep].any()
     assert (op(*inputs, return_lse=True)[1][~keep] == -torch.inf).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "block_size"), [(64, 128), (128, 128)])
+def test_gradients_repeat_under_a_mask(dim, block_size):
+    with deterministic():
+        test_ragged_selected_blocks("cuda", torch.bfloat16, dim, block_size)
+    inputs, grad_out = make_inputs(2, 1500, 2, dim, kv_heads=1, dtype=torch.bfloat16, device="cuda")
+    keep = ragged_mask(1500, "cuda")
+    op = poisoned(lambda *x: mosaic_attn_func(*x, 256, 128, 3, False, attention_mask=keep), keep)
+    assert_repeats(lambda: output_and_gradients(op, inputs, grad_out))
 
 
 @pytest.mark.interpreted
