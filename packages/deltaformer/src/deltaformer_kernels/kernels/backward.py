@@ -36,12 +36,12 @@ def backward(
     part_dtype = q.dtype if ratio == 1 else torch.float32
     grad_k, grad_v = (q.new_empty(q.shape, dtype=part_dtype) for _ in range(2))
     grad_q, grad_beta = q.new_empty(q.shape), beta.new_empty(beta.shape)
-    solved = Solved(q.new_empty(q.shape), new_statistics(lse, offsets), schedule.counters())
-    tiles = schedule.tiles(tilings_for(q.shape[3])["grad_q"].rows)
+    solved = Solved(q.new_empty(q.shape), new_statistics(lse, offsets))
+    programs, turns = schedule.of("grad_q", tilings_for(q.shape[3])["grad_q"].rows)
 
     saved = q, k, beta.contiguous(), u, a, lse, gate_logit
     backward_keys((grad_k, grad_v, grad_beta), solved, grad_out, *saved, schedule, scale)
-    backward_queries(grad_q, solved, q, k, u, tiles, schedule.together("grad_q"), scale)
+    backward_queries(grad_q, solved, q, k, u, programs, turns, scale)
     del solved
     if ratio > 1:
         grad_k, grad_v = (x.unflatten(2, (-1, ratio)).sum(3).to(q.dtype) for x in (grad_k, grad_v))

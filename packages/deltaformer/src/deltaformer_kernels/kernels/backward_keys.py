@@ -23,7 +23,7 @@ from .._shared.runtime.card import architecture
 from .._shared.triton_tools.addressing import View, view
 from .._shared.triton_tools.softmax import LOG2_E
 from . import memory
-from .chain import Schedule, publish, take_ticket, tile_in_turn, wait_for
+from .chain import Schedule, Turns, publish, take_ticket, tile_in_turn, wait_for
 from .config import tilings_for
 from .inverse import invert, solve
 from .memory import Rows, by_head, fetch_input, fetch_result, is_real, store_result
@@ -37,7 +37,6 @@ class Solved(NamedTuple):
 
     grad_a: Tensor
     statistics: Tensor
-    counters: Tensor
 
 
 @triton.jit
@@ -77,6 +76,8 @@ def backward_keys_kernel(
     statistics_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     counters_ptr: tl.tensor,
+    whole_rows: tl.int32,
+    interleave: tl.int32,
     together: tl.int32,
     tokens: tl.int32,
     padded: tl.int32,
@@ -91,10 +92,11 @@ def backward_keys_kernel(
 ) -> None:
     if COPY_ENGINE:  # a card that has one can also start the next launch early
         gdc_launch_dependents()
+    turns = Turns(tiles_ptr, whole_rows, interleave, together, tokens, heads)
     if SOLVE:
-        tile, head, progress_ptr = take_ticket(tiles_ptr, counters_ptr, heads, together)
+        tile, head, progress_ptr = take_ticket(turns, counters_ptr)
     else:
-        tile, head = tile_in_turn(tiles_ptr, tl.program_id(0), heads, together)
+        tile, head = tile_in_turn(turns, tl.program_id(0))
     # The first position is negative in a part-filled tile.
     rows = Rows(tile, head, tile.length - (tile.index + 1) * TILING.rows, tokens, heads)
     dtype: tl.constexpr = a_ptr.dtype.element_ty
@@ -199,14 +201,14 @@ def backward_keys(
     scale: float,
 ) -> None:
     """Fill `solved`, and each query head's gradients of k, v and β."""
-    _, tokens, heads, dim = q.shape
+    heads, dim = q.shape[2:]
     tilings, ratio = tilings_for(dim), heads // k.shape[2]
-    (grad_k, grad_v, grad_beta), (grad_a, statistics, counters) = grads, solved
+    (grad_k, grad_v, grad_beta), (grad_a, statistics) = grads, solved
     for launch in ["solve_and_grad_k"] if "solve_and_grad_k" in tilings else ["solve", "grad_k"]:
         tiling = tilings[launch]
-        tiles = schedule.tiles(tiling.rows)
+        programs, turns = schedule.of(launch, tiling.rows)
         backward_keys_kernel(
-            len(tiles) * heads,
+            programs,
             tiling,
             q=view(q),
             k=view(k),
@@ -224,12 +226,8 @@ def backward_keys(
             grad_beta_ptr=grad_beta,
             grad_a_ptr=grad_a,
             statistics_ptr=statistics,
-            tiles_ptr=tiles,
-            counters_ptr=counters,
-            together=schedule.together(launch),
-            tokens=tokens,
+            **turns,
             padded=statistics.shape[-1],
-            heads=heads,
             ratio=ratio,
             scale=scale,
             log2_scale=scale * LOG2_E,

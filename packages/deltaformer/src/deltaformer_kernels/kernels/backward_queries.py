@@ -5,6 +5,8 @@
 One program owns a tile of one head's queries. It waits until the keys' side has published them.
 """
 
+from typing import Any
+
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_wait
@@ -14,7 +16,7 @@ from .._shared.runtime.card import architecture
 from .._shared.triton_tools.addressing import View, view
 from .._shared.triton_tools.softmax import LOG2_E
 from .backward_keys import Solved
-from .chain import progress_of, tile_in_turn, wait_for
+from .chain import Turns, progress_of, tile_in_turn, wait_for
 from .config import tilings_for
 from .memory import Rows, fetch_input, fetch_result, is_real, store_result, zero_padding
 from .statistics import statistics_of
@@ -31,6 +33,8 @@ def backward_queries_kernel(
     grad_q_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     counters_ptr: tl.tensor,
+    whole_rows: tl.int32,
+    interleave: tl.int32,
     together: tl.int32,
     tokens: tl.int32,
     padded: tl.int32,
@@ -46,7 +50,8 @@ def backward_queries_kernel(
     if OVERLAP:  # noqa: SIM102 (the outer condition is decided when compiling)
         if turn == 0:  # whatever follows this launch takes the keys' side to be over too
             gdc_wait()
-    tile, head = tile_in_turn(tiles_ptr, turn, heads, together)
+    turns = Turns(tiles_ptr, whole_rows, interleave, together, tokens, heads)
+    tile, head = tile_in_turn(turns, turn)
     rows = Rows(tile, head, tile.index * TILING.rows, tokens, heads)
     if tile.length < tl.minimum(rows.first + TILING.rows, tile.extent):
         zero_padding(grad_q_ptr, rows, TILING)
@@ -80,16 +85,16 @@ def backward_queries(
     q: Tensor,
     k: Tensor,
     u: Tensor,
-    tiles: Tensor,
-    together: int,
+    programs: int,
+    turns: dict[str, Any],
     scale: float,
 ) -> None:
     """Fill the gradient of q."""
-    _, tokens, heads, dim = q.shape
+    heads, dim = q.shape[2:]
     tilings, overlap = tilings_for(dim), architecture() >= 90
     tiling, solver = tilings["grad_q"], tilings.get("solve") or tilings["solve_and_grad_k"]
     backward_queries_kernel(
-        len(tiles) * heads,
+        programs,
         tiling,
         q=view(q),
         k=view(k),
@@ -98,12 +103,8 @@ def backward_queries(
         grad_a_ptr=solved.grad_a,
         statistics_ptr=solved.statistics,
         grad_q_ptr=grad_q,
-        tiles_ptr=tiles,
-        counters_ptr=solved.counters,
-        together=together,
-        tokens=tokens,
+        **turns,
         padded=solved.statistics.shape[-1],
-        heads=heads,
         ratio=heads // k.shape[2],
         scale=scale,
         log2_scale=scale * LOG2_E,

@@ -6,6 +6,8 @@ order the GPU starts them in. Each chain has a counter of finished tiles: the wr
 with release semantics and readers poll it with acquire semantics.
 """
 
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
@@ -21,43 +23,65 @@ _SPACING = tl.constexpr(8)
 
 
 class Schedule:
-    """The tile tables of one pass. Launches with the same tile size share one."""
+    """The order of one pass's tiles. Launches with the same tile size share a table."""
 
     def __init__(
         self, q: Tensor, offsets: Tensor | None, lengths: Tensor | None, forward: bool = False
     ) -> None:
-        self._q, self.offsets, self._lengths = q, offsets, lengths
+        self._q, self._offsets, self._lengths = q, offsets, lengths
         self._tables: dict[int, Tensor] = {}
-        _, tokens, heads, self._dim = q.shape
+        _, tokens, heads, _ = q.shape
         self._length = tokens if offsets is None else tokens // max(1, len(offsets) - 1)
         sequences = ceil_div(chains_at_once(forward), heads)
         self._interleave = min(sequences, count_sequences(q, offsets), MAX_INTERLEAVE)
+        chains = count_sequences(q, offsets) * heads
+        # The next ticket, then a counter for each chain.
+        self.counters = q.new_zeros(1 + chains, _SPACING.value, dtype=torch.int32)
 
-    def tiles(self, block: int) -> Tensor:
-        if block not in self._tables:
-            padding = {"offsets": self.offsets, "lengths": self._lengths}
-            self._tables[block] = prepare_tiles(
-                self._q, block, **padding, interleave=self._interleave
+    def of(self, launch: str, rows: int) -> tuple[int, dict[str, Any]]:
+        """A launch's programs, and the arguments from which its kernel makes its `Turns`."""
+        batch, tokens, heads, dim = self._q.shape
+        is_plain = self._offsets is None and self._lengths is None
+        if not (is_plain or rows in self._tables):
+            padding = {"offsets": self._offsets, "lengths": self._lengths}
+            self._tables[rows] = prepare_tiles(
+                self._q, rows, **padding, interleave=self._interleave
             )
-        return self._tables[block]
+        slots = batch * ceil_div(tokens, rows) if is_plain else self._tables[rows].shape[0]
+        return slots * heads, {
+            "tiles_ptr": self._tables.get(rows, self.counters),
+            "counters_ptr": self.counters,
+            "whole_rows": batch if is_plain else 0,
+            "interleave": self._interleave,
+            "together": self._interleave * tiles_together(launch, self._length, dim),
+            "tokens": tokens,
+            "heads": heads,
+        }
 
-    def together(self, launch: str) -> int:
-        """How many rows of the table a head takes before the next head's turn."""
-        return self._interleave * tiles_together(launch, self._length, self._dim)
 
-    def counters(self) -> Tensor:
-        """Zeroed counters for one launch: the next ticket, then one for each chain."""
-        chains = count_sequences(self._q, self.offsets) * self._q.shape[2]
-        return self._q.new_zeros(1 + chains, _SPACING.value, dtype=torch.int32)
+class Turns(NamedTuple):
+    """The order of a launch's tiles, inside its kernel."""
+
+    tiles_ptr: tl.tensor
+    whole_rows: tl.tensor  # a plain batch's size, whose tiles need no table. Otherwise 0
+    interleave: tl.tensor  # how many sequences take turns, tile by tile
+    together: tl.tensor  # how many tiles a head takes before the next head's turn
+    tokens: tl.tensor
+    heads: tl.tensor
 
 
 @triton.jit
-def tile_in_turn(
-    tiles_ptr: tl.tensor, turn: tl.tensor, heads: tl.tensor, together: tl.tensor
-) -> tuple[Tile, tl.tensor]:
-    """A turn's tile and head. The heads take turns at `together` rows of the table."""
-    slot, head = flash.take_turns(heads, tl.num_programs(0) // heads, together, turn)
-    return read_tile(tiles_ptr, slot), head
+def tile_in_turn(turns: Turns, turn: tl.tensor) -> tuple[Tile, tl.tensor]:
+    """A turn's tile and head."""
+    slots = tl.num_programs(0) // turns.heads
+    slot, head = flash.take_turns(turns.heads, slots, turns.together, turn)
+    if turns.whole_rows:
+        each = slots // turns.whole_rows
+        row, index = flash.take_turns(each, turns.whole_rows, turns.interleave, slot)
+        tile = Tile(row, row, 0 * row, turns.tokens, turns.tokens, index)
+    else:
+        tile = read_tile(turns.tiles_ptr, slot)
+    return tile, head
 
 
 @triton.jit
@@ -69,13 +93,10 @@ def progress_of(
 
 
 @triton.jit
-def take_ticket(
-    tiles_ptr: tl.tensor, counters_ptr: tl.tensor, heads: tl.tensor, together: tl.tensor
-) -> tuple[Tile, tl.tensor, tl.tensor]:
+def take_ticket(turns: Turns, counters_ptr: tl.tensor) -> tuple[Tile, tl.tensor, tl.tensor]:
     """Claim the next tile. Return it, its head and a pointer to its chain's counter."""
-    ticket = tl.atomic_add(counters_ptr, 1, sem="relaxed")
-    tile, head = tile_in_turn(tiles_ptr, ticket, heads, together)
-    return tile, head, progress_of(counters_ptr, tile, head, heads)
+    tile, head = tile_in_turn(turns, tl.atomic_add(counters_ptr, 1, sem="relaxed"))
+    return tile, head, progress_of(counters_ptr, tile, head, turns.heads)
 
 
 @triton.jit

@@ -17,7 +17,7 @@ from .._shared.runtime.card import architecture
 from .._shared.triton_tools.addressing import View, addressable, view
 from .._shared.triton_tools.softmax import LOG2_E, softmax_step
 from . import memory
-from .chain import Schedule, publish, take_ticket, wait_for
+from .chain import Schedule, Turns, publish, take_ticket, wait_for
 from .config import tilings_for
 from .inverse import invert, solve
 from .memory import Rows, by_head, fetch_input, fetch_result, is_real, previous, store_result
@@ -40,6 +40,8 @@ def forward_kernel(
     gate_logit_ptr: tl.tensor,
     tiles_ptr: tl.tensor,
     counters_ptr: tl.tensor,
+    whole_rows: tl.int32,
+    interleave: tl.int32,
     together: tl.int32,
     tokens: tl.int32,
     heads: tl.int32,
@@ -50,7 +52,8 @@ def forward_kernel(
     COPY_ENGINE: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    tile, head, progress_ptr = take_ticket(tiles_ptr, counters_ptr, heads, together)
+    turns = Turns(tiles_ptr, whole_rows, interleave, together, tokens, heads)
+    tile, head, progress_ptr = take_ticket(turns, counters_ptr)
     rows = Rows(tile, head, tile.index * TILING.rows, tokens, heads)
     dtype: tl.constexpr = u_ptr.dtype.element_ty
 
@@ -134,10 +137,9 @@ def forward(
     out, u = q.new_empty(q.shape), q.new_empty(q.shape)
     a = q.new_empty(q.shape if keep_a else 0)
     lse, gate_logit = (q.new_empty(batch, heads, tokens, dtype=torch.float32) for _ in range(2))
-    schedule = Schedule(q, offsets, lengths, forward=True)
-    tiles = schedule.tiles(tiling.rows)
+    programs, turns = Schedule(q, offsets, lengths, forward=True).of("forward", tiling.rows)
     forward_kernel(
-        len(tiles) * heads,
+        programs,
         tiling,
         q=view(q),
         k=view(k),
@@ -150,11 +152,7 @@ def forward(
         a_ptr=a,
         lse_ptr=lse,
         gate_logit_ptr=gate_logit,
-        tiles_ptr=tiles,
-        counters_ptr=schedule.counters(),
-        together=schedule.together("forward"),
-        tokens=tokens,
-        heads=heads,
+        **turns,
         ratio=heads // k.shape[2],
         gated=int(gated),
         keep_a=int(keep_a),

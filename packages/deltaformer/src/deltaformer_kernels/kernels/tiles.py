@@ -1,8 +1,8 @@
 """Map the programs of a Triton kernel to tiles of sequences, without a host sync.
 
-A plain batch, a batch with a length per row and packed sequences all become one table with a
-row per tile, so a kernel is written and compiled once for the three. The table is sized from
-shapes alone; its spare tiles lie past the end of their sequence and have nothing to do.
+A batch with a length per row and packed sequences both become one table with a row per tile, so a
+kernel is written and compiled once. The table is sized from shapes alone; its spare tiles lie past
+the end of their sequence and have nothing to do.
 """
 
 from typing import NamedTuple
@@ -81,7 +81,7 @@ def _tiles_kernel(
     sequence = tl.program_id(0)
     if offsets_ptr is None:
         batch, start, extent = sequence, 0, tokens
-        length = tokens if lengths_ptr is None else tl.load(lengths_ptr + sequence)
+        length = tl.load(lengths_ptr + sequence)
     else:
         batch, start = 0, _start(offsets_ptr, sequence, sequences, tokens)
         extent = _start(offsets_ptr, sequence + 1, sequences, tokens) - start
@@ -123,7 +123,7 @@ def prepare_tiles(
         x: `[B,T,...]`. Only its shape and device are used.
         tile_size: Tokens in a tile.
         offsets: `[N+1]` from `prepare_offsets`, for packed sequences (B=1).
-        lengths: `[B]` values in `[0,T]`, for rows that end in padding.
+        lengths: `[B]` values in `[0,T]`, for rows that end in padding. Give this or `offsets`.
         interleave: How many neighbouring sequences take turns, tile by tile. A kernel whose
             tiles wait for earlier ones stays busy that way. Capped at `MAX_INTERLEAVE`.
 
