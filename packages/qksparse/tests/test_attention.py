@@ -67,6 +67,15 @@ def test_the_order_of_ragged_buckets(device, buckets):
     assert_sorts(ids[..., :1], ids[..., 1:], torch.tensor([0, 4150], device=device).int(), False)
 
 
+@pytest.mark.parametrize("kv_heads", [1, 3])
+def test_keys_that_are_copied_with_the_least_lead(device, dtype, kv_heads, monkeypatch):
+    config = pytest.importorskip("qksparse_kernels.kernels.config")
+    monkeypatch.setattr(config, "COPY_SLACK", 0)
+    monkeypatch.setattr(config, "heads_at_once", lambda tokens, width: 2)
+    inputs, grad_out = make_inputs(3, 130, 3, 16, kv_heads=kv_heads, dtype=dtype, device=device)
+    assert_matches_definition(inputs, grad_out, random_buckets(inputs, 2, lowest=-1))
+
+
 def assert_sorts(*arguments):
     (order, counts), expected = library.sort(*arguments), reference.sort(*arguments)
     kept = torch.arange(order.shape[2], device=order.device) < counts[..., None]

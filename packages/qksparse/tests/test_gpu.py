@@ -78,6 +78,23 @@ def test_the_papers_size_repeats_and_matches_the_chunked_reference():
         assert all(map(torch.equal, again, first))
 
 
+@pytest.mark.parametrize("card", [86, 90])
+@pytest.mark.parametrize("kv_heads", [4, 24])
+def test_the_forward_waits_for_the_keys_that_it_copies(kv_heads, card):
+    """New inputs in each turn, or else a stale copy would hold the right keys."""
+    group = 24 // kv_heads
+    for turn in range(10):
+        inputs, _ = make_inputs(2, 8000, 24, 64, kv_heads=kv_heads, **BF16)
+        op, labels = hash_sparse_attn, random_buckets(inputs, 64)
+        if turn % 2:
+            op, labels = qk_sparse_attn, random_masks(inputs, 0.9)
+        every = *inputs, *labels
+        with acting_as(card):
+            out = op(*every)
+            alone = [op(*part) for part in zip(*(x.chunk(kv_heads, 2) for x in every), strict=True)]
+        assert all(map(torch.equal, out.split(group, 2), alone))
+
+
 def test_past_2_to_the_31_elements():
     if torch.cuda.mem_get_info()[0] < 44 * 2**30:
         pytest.skip("needs 44 GiB of free GPU memory")

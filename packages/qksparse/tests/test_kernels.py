@@ -19,9 +19,9 @@ def launch_all(tokens, heads, kv_heads, dim, offsets=None, long_runs=False, soft
     inputs, grad_out = make_inputs(1, tokens, heads, dim, kv_heads=kv_heads, dtype=torch.bfloat16)
     options = *kernels.sort(*random_buckets(inputs, 4), offsets, False), offsets, True, 0.1
     options += long_runs, softcap
-    out, lse, *by_slot = kernels.forward_and_keys(*inputs, *options)
+    out, lse, *by_slot, runs = kernels.forward_and_keys(*inputs, *options)
     keys = inputs[1:] if long_runs else by_slot
-    kernels.backward(grad_out, inputs[0], *keys, out, lse, *options, not long_runs)
+    kernels.backward(grad_out, inputs[0], *keys, out, lse, *options, None if long_runs else runs)
     kernels.lsh(inputs[0], torch.ones(heads, dim, 2))
     buckets = random_buckets(inputs, 4)
     kernels.decode(*inputs, *buckets, buckets[1], 0.1, softcap)

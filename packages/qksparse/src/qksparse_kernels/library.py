@@ -82,8 +82,8 @@ def forward_and_keys(
     scale: float,
     long_runs: bool = False,
     softcap: float | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """`forward` on the kernels alone. Their sorted k and v are saved in the place of the inputs."""
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """`forward` on the kernels alone. It saves their sorted k and v, and each query's run."""
     from . import kernels
 
     with running_on(q):
@@ -106,9 +106,9 @@ def backward(
     scale: float,
     long_runs: bool = False,
     softcap: float | None = None,
-    by_slot: bool = False,
+    runs: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """See `reference.backward`. With `by_slot`, k and v are those of `forward_and_keys`."""
+    """See `reference.backward`. With `runs`, k and v are also those of `forward_and_keys`."""
     tensors = grad_out, q, k, v, out, lse, order, counts, offsets
     arguments = *tensors, allow_self, scale, long_runs, softcap
     with running_on(q):
@@ -116,7 +116,7 @@ def backward(
             return reference.backward(*arguments)
         from . import kernels
 
-        return kernels.backward(*arguments, by_slot)
+        return kernels.backward(*arguments, runs)
 
 
 @custom_op(f"{_NAMESPACE}::decode", mutates_args=())
@@ -187,7 +187,8 @@ def _forward_shapes(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
 @forward_and_keys.register_fake
 def _forward_and_keys_shapes(q: Tensor, k: Tensor, *others: Any) -> tuple[Tensor, ...]:
     by_head = (k.new_empty(k.transpose(1, 2).shape).transpose(1, 2) for _ in range(2))
-    return *_forward_shapes(q), *by_head
+    out, lse = _forward_shapes(q)
+    return out, lse, *by_head, lse.new_empty(*lse.shape, 2, dtype=torch.int32)
 
 
 @backward.register_fake
@@ -196,15 +197,16 @@ def _backward_shapes(grad_out: Tensor, q: Tensor, k: Tensor, *others: Any) -> tu
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    (q, k, v, order, counts, offsets, *options), (out, lse, *by_slot) = inputs, output
-    ctx.options = *options, bool(by_slot)
-    ctx.save_for_backward(q, *(by_slot or (k, v)), out, lse, order, counts, offsets)
+    (q, k, v, order, counts, offsets, *ctx.options), (out, lse, *by_slot) = inputs, output
+    k, v, runs = by_slot or (k, v, None)
+    ctx.save_for_backward(q, k, v, out, lse, order, counts, offsets, runs)
     ctx.mark_non_differentiable(lse, *by_slot)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
-    grads = [] if grad_out is None else backward(grad_out, *ctx.saved_tensors, *ctx.options)
+    *saved, runs = ctx.saved_tensors
+    grads = [] if grad_out is None else backward(grad_out, *saved, *ctx.options, runs)
     return for_each_input(ctx, grads)
 
 

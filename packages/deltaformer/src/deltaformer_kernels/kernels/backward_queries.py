@@ -14,9 +14,10 @@ from triton.language.extra.cuda import gdc_wait
 from .._shared import flash
 from .._shared.runtime.card import architecture
 from .._shared.triton_tools.addressing import View, view
+from .._shared.triton_tools.counters import wait_for
 from .._shared.triton_tools.softmax import LOG2_E
 from .backward_keys import Solved
-from .chain import Turns, progress_of, tile_in_turn, wait_for
+from .chain import Turns, progress_of, tile_in_turn
 from .config import tilings_for
 from .memory import Rows, fetch_input, fetch_result, is_real, store_result, zero_padding
 from .statistics import statistics_of

@@ -1,25 +1,20 @@
 """How the tiles of one sequence and head pass results along within a launch.
 
-A program draws a ticket that names its tile, and each sequence's tiles are handed out in order.
-So a program only waits for programs that are already running, and cannot deadlock, whatever
-order the GPU starts them in. Each chain has a counter of finished tiles: the writer raises it
-with release semantics and readers poll it with acquire semantics.
+A program's ticket names its tile, and each sequence's tiles are handed out in order. Each such
+chain has a counter of finished tiles (see `_shared.triton_tools.counters`).
 """
 
 from typing import Any, NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .._shared import flash
 from .._shared.runtime.sizes import ceil_div
+from .._shared.triton_tools.counters import counter_at, draw_ticket, new_counters
 from .config import chains_at_once, tiles_together
 from .tiles import MAX_INTERLEAVE, Tile, count_sequences, prepare_tiles, read_tile
-
-# Each counter has a 32-byte sector to itself, so that polling one does not delay the others.
-_SPACING = tl.constexpr(8)
 
 
 class Schedule:
@@ -34,9 +29,7 @@ class Schedule:
         self._length = tokens if offsets is None else tokens // max(1, len(offsets) - 1)
         sequences = ceil_div(chains_at_once(forward), heads)
         self._interleave = min(sequences, count_sequences(q, offsets), MAX_INTERLEAVE)
-        chains = count_sequences(q, offsets) * heads
-        # The next ticket, then a counter for each chain.
-        self.counters = q.new_zeros(1 + chains, _SPACING.value, dtype=torch.int32)
+        self.counters = new_counters(count_sequences(q, offsets) * heads, q.device)
 
     def of(self, launch: str, rows: int) -> tuple[int, dict[str, Any]]:
         """A launch's programs, and the arguments from which its kernel makes its `Turns`."""
@@ -89,32 +82,11 @@ def progress_of(
     counters_ptr: tl.tensor, tile: Tile, head: tl.tensor, heads: tl.tensor
 ) -> tl.tensor:
     """Point at the counter of a tile's chain."""
-    return counters_ptr + (1 + tile.sequence.to(tl.int64) * heads + head) * _SPACING
+    return counter_at(counters_ptr, tile.sequence.to(tl.int64) * heads + head)
 
 
 @triton.jit
 def take_ticket(turns: Turns, counters_ptr: tl.tensor) -> tuple[Tile, tl.tensor, tl.tensor]:
     """Claim the next tile. Return it, its head and a pointer to its chain's counter."""
-    tile, head = tile_in_turn(turns, tl.atomic_add(counters_ptr, 1, sem="relaxed"))
+    tile, head = tile_in_turn(turns, draw_ticket(counters_ptr))
     return tile, head, progress_of(counters_ptr, tile, head, turns.heads)
-
-
-@triton.jit
-def wait_for(progress_ptr: tl.tensor, count: tl.tensor, COPY_ENGINE: tl.constexpr) -> tl.tensor:
-    """Wait until `count` tiles of the chain are published, and return how many are."""
-    published = tl.atomic_add(progress_ptr, 0, sem="acquire")
-    while published < count:
-        published = tl.atomic_add(progress_ptr, 0, sem="acquire")
-    if COPY_ENGINE:
-        # The acquire orders ordinary loads only; the copy engine needs a fence of its own.
-        tl.inline_asm_elementwise(
-            "fence.proxy.async.global; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1
-        )
-    return published
-
-
-@triton.jit
-def publish(progress_ptr: tl.tensor) -> None:
-    """Make all that this program has stored visible to the tiles after it."""
-    tl.debug_barrier()  # one thread releases on behalf of all
-    tl.atomic_add(progress_ptr, 1, sem="release")

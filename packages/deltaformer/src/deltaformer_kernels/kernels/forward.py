@@ -15,9 +15,10 @@ from .._shared import flash
 from .._shared.flash import along
 from .._shared.runtime.card import architecture
 from .._shared.triton_tools.addressing import View, addressable, view
+from .._shared.triton_tools.counters import publish, wait_for
 from .._shared.triton_tools.softmax import LOG2_E, softmax_step
 from . import memory
-from .chain import Schedule, Turns, publish, take_ticket, wait_for
+from .chain import Schedule, Turns, take_ticket
 from .config import tilings_for
 from .inverse import invert, solve
 from .memory import Rows, by_head, fetch_input, fetch_result, is_real, previous, store_result

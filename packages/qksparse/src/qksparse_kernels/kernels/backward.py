@@ -93,21 +93,22 @@ def backward(
     scale: float,
     long_runs: bool = False,
     softcap: float | None = None,
-    by_slot: bool = False,
+    runs: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Launch the backward pass. See `reference.backward`. k and v may come `by_slot`."""
+    """Launch the backward pass. See `reference.backward`. With `runs`, k and v come by slot."""
     (batch, tokens, heads, dim), kv_heads = q.shape, k.shape[2]
     tiling = flash.backward_tiling(dim, config.backward_tile(dim, long_runs)).for_this_mode()
     grouped, in_parts = (heads != kv_heads and x for x in (not tiling.ordered, tiling.ordered))
     grad_out, q, k, v, out = map(addressable, (grad_out, q, k, v, out))
-    if by_slot:
+    if runs is not None:
         tiling = tiling.in_order()
     elif tiling.ordered:
         k, v = compact_keys(k, v, order, counts)
-    if tiling.ordered:
-        seen = order, counts, ranges(order, counts, offsets, heads, allow_self, of_keys=False)
+        runs = ranges(order, counts, offsets, heads, allow_self, of_keys=False)
+    if runs is not None:
+        seen = order, counts, runs
         compacted, grad_q = backward_queries(grad_out, q, k, v, out, lse, *seen, scale, softcap)
-        del seen
+        del seen, runs
     else:
         compacted, grad_q = compact_queries(q, grad_out, out, lse, order, counts)
     padded = compacted.statistics.shape[-1]

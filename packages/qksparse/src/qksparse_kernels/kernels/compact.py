@@ -6,7 +6,7 @@ the mask selects: in its key forward, and in its lse backward. Zeros follow the 
 as a tile can reach.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -16,13 +16,14 @@ from .._shared import flash
 from .._shared.runtime.sizes import ceil_div, padded_dim
 from .._shared.triton_tools.addressing import (
     View,
+    addressable,
     load_rows,
     row_pointers,
     store_rows,
     tile_width,
     view,
 )
-from .order import order_of, token_at
+from .order import Order, order_of, token_at
 
 REACH = tl.constexpr(flash.LARGEST_TILE)
 
@@ -46,34 +47,55 @@ def mark_and_delta(q: tl.tensor, grad_out: tl.tensor, out: tl.tensor) -> tl.tupl
     return mark, tl.sum(grad_out.to(tl.float32) * out, 1)
 
 
-@triton.jit(do_not_specialize=["tokens", "heads", "kv_heads"])
+class KeyCopy(NamedTuple):
+    """A kernel argument: k and v, and room for them by slot."""
+
+    k: View
+    v: View
+    k_by_slot: Any
+    v_by_slot: Any
+
+    @classmethod
+    def of(cls, k: Tensor, v: Tensor) -> "KeyCopy":
+        return cls(view(addressable(k)), view(addressable(v)), _by_head(k), _by_head(v))
+
+
+@triton.jit
+def copy_keys(
+    copy: KeyCopy,
+    own: Order,
+    batch: tl.tensor,
+    head: tl.tensor,
+    kv_heads: tl.tensor,
+    first: tl.tensor,
+    TILING: tl.constexpr,
+) -> None:
+    """Copy one head's slots from `first` on."""
+    if first < own.count + REACH:
+        slot = first + flash.rows(TILING)
+        token, kept = token_at(own, slot), slot < own.count
+        keys = flash.fetch(row_pointers(copy.k, batch, token, head), kept, TILING)  # [rows, width]
+        values = flash.fetch(row_pointers(copy.v, batch, token, head), kept, TILING)
+        row = ((batch * kv_heads + head).to(tl.int64) * own.tokens + slot) * TILING.dim
+        keys += (flash.nan_where_spoilt(keys) + flash.nan_where_spoilt(values))[:, None]
+        flash.store(copy.k_by_slot + row, slot < own.tokens, keys, TILING)
+        flash.store(copy.v_by_slot + row, slot < own.tokens, flash.finite(values), TILING)
+
+
+@flash.Kernel
 def compact_keys_kernel(
-    k: View,
-    v: View,
+    copy: KeyCopy,
     order_ptr: tl.tensor,
     counts_ptr: tl.tensor,
-    keys_ptr: tl.tensor,
-    values_ptr: tl.tensor,
-    tokens: tl.tensor,
-    heads: tl.tensor,
-    kv_heads: tl.tensor,
-    ROWS: tl.constexpr,
-    DIM: tl.constexpr,
+    tokens: tl.int32,
+    heads: tl.int32,
+    kv_heads: tl.int32,
+    TILING: tl.constexpr,
 ) -> None:
-    program, tiles = tl.program_id(0), tl.cdiv(tokens, ROWS)
+    program, tiles = tl.program_id(0), tl.cdiv(tokens, TILING.rows)
     batch, head = program // kv_heads // tiles, program % kv_heads
-    first = program // kv_heads % tiles * ROWS
     own = order_of(order_ptr, counts_ptr, batch * (heads + kv_heads) + heads + head, tokens)
-    if first >= own.count + REACH:
-        return
-    slot = first + tl.arange(0, ROWS)
-    token, kept = token_at(own, slot), slot < own.count
-    keys = load_rows(row_pointers(k, batch, token, head), kept, DIM)  # [ROWS, width]
-    values = load_rows(row_pointers(v, batch, token, head), kept, DIM)
-    row = ((batch * kv_heads + head).to(tl.int64) * tokens + slot) * DIM
-    keys += (flash.nan_where_spoilt(keys) + flash.nan_where_spoilt(values))[:, None]
-    store_rows(keys_ptr + row, slot < tokens, keys, DIM)
-    store_rows(values_ptr + row, slot < tokens, flash.finite(values), DIM)
+    copy_keys(copy, own, batch, head, kv_heads, program // kv_heads % tiles * TILING.rows, TILING)
 
 
 @triton.jit(do_not_specialize=["tokens", "padded", "heads", "kv_heads"])
@@ -123,23 +145,20 @@ def _by_head(x: Tensor) -> Tensor:
 
 
 def compact_keys(k: Tensor, v: Tensor, order: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Return addressable k and v by slot."""
+    """Return k and v by slot, as the forward leaves them."""
     batch, tokens, kv_heads, dim = k.shape
-    keys, values, rows = _by_head(k), _by_head(v), flash.streaming_rows(dim)
-    compact_keys_kernel[(batch * kv_heads * ceil_div(tokens, rows),)](
-        k=view(k),
-        v=view(v),
+    copy, tiling = KeyCopy.of(k, v), flash.forward_tiling(dim, 64)
+    compact_keys_kernel(
+        batch * kv_heads * ceil_div(tokens, tiling.rows),
+        tiling,
+        copy=copy,
         order_ptr=order,
         counts_ptr=counts,
-        keys_ptr=keys,
-        values_ptr=values,
         tokens=tokens,
         heads=order.shape[1] - kv_heads,
         kv_heads=kv_heads,
-        ROWS=rows,
-        DIM=dim,
     )
-    return keys, values
+    return copy.k_by_slot, copy.v_by_slot
 
 
 def compact_queries(

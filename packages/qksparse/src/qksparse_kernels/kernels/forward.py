@@ -2,6 +2,9 @@
 
 It gathers its queries, attends to their run of the compacted keys, and scatters the result. The
 grid is sized by T, so a tile of dropped queries has a program too, which writes their zeros.
+
+Each program also compacts a tile of keys, for heads whose turn comes `lead` programs later. That
+copy waits for memory while the other programs compute.
 """
 
 from typing import Any
@@ -11,11 +14,13 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shared import flash
+from .._shared.runtime.card import architecture
 from .._shared.runtime.sizes import ceil_div
 from .._shared.triton_tools.addressing import View, addressable, row_pointers, view
+from .._shared.triton_tools.counters import counter_at, draw_ticket, new_counters, publish, wait_for
 from .._shared.triton_tools.softmax import LOG2_E
 from . import config
-from .compact import compact_keys
+from .compact import KeyCopy, copy_keys
 from .order import order_of, token_at
 from .ranges import range_walk, ranges
 
@@ -23,11 +28,13 @@ from .ranges import range_walk, ranges
 @flash.Kernel
 def forward_kernel(
     q: View,
+    copy: KeyCopy,
     k_desc: tl.tensor_descriptor,
     v_desc: tl.tensor_descriptor,
     order_ptr: tl.tensor,
     counts_ptr: tl.tensor,
     ranges_ptr: tl.tensor,
+    counters_ptr: tl.tensor,
     out: View,
     lse_ptr: tl.tensor,
     batches: tl.int32,
@@ -35,12 +42,24 @@ def forward_kernel(
     heads: tl.int32,
     kv_heads: tl.int32,
     at_once: tl.int32,
+    lead: tl.int32,
     log2_scale: tl.tensor,
     softcap: tl.tensor,
+    COPY_ENGINE: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    tiles = tl.cdiv(tokens, TILING.rows)
-    own_head, turn = flash.take_turns(tiles, batches * heads, at_once)
+    tiles, group = tl.cdiv(tokens, TILING.rows), heads // kv_heads
+    ticket = draw_ticket(counters_ptr)
+    later_head = ticket // tiles
+    if (later_head < batches * heads) & (later_head % group == 0):
+        batch, kv_head = later_head // heads, later_head % heads // group
+        keys = order_of(order_ptr, counts_ptr, batch * (heads + kv_heads) + heads + kv_head, tokens)
+        copy_keys(copy, keys, batch, kv_head, kv_heads, ticket % tiles * TILING.rows, TILING)
+        publish(counter_at(counters_ptr, later_head // group))
+    if ticket < lead:
+        return
+
+    own_head, turn = flash.take_turns(tiles, batches * heads, at_once, ticket - lead)
     batch, head, first = own_head // heads, own_head % heads, (tiles - 1 - turn) * TILING.rows
     own = order_of(order_ptr, counts_ptr, batch * (heads + kv_heads) + head, tokens)
     slot, base = first + flash.rows(TILING), own_head.to(tl.int64) * tokens
@@ -50,9 +69,9 @@ def forward_kernel(
     if first < own.count:
         queries = flash.fetch(rows, slot < own.count, TILING)  # [queries, width]
         walk = range_walk(ranges_ptr + 2 * base, own, first, True, TILING)
-        kv_head = head // (heads // kv_heads)
+        wait_for(counter_at(counters_ptr, own_head // group), tiles, COPY_ENGINE)
         total, lse = flash.attend(
-            queries, k_desc, v_desc, batch, kv_head, walk, log2_scale, TILING, softcap
+            queries, k_desc, v_desc, batch, head // group, walk, log2_scale, TILING, softcap
         )
     slot = first + flash.rows(TILING)
     token, kept = token_at(own, slot), slot < own.count
@@ -73,32 +92,39 @@ def forward_and_keys(
     scale: float,
     long_runs: bool = False,
     softcap: float | None = None,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Launch the forward pass. Return the results of `reference.forward`, then k and v by slot."""
-    batch, tokens, heads, dim = q.shape
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Return the results of `reference.forward`, then k and v by slot and the queries' `ranges`."""
+    (batch, tokens, heads, dim), kv_heads = q.shape, k.shape[2]
     tiling = flash.forward_tiling(dim, config.forward_tile(dim, long_runs))
-    keys, values = compact_keys(addressable(k), addressable(v), order, counts)
+    tiles, at_once = ceil_div(tokens, tiling.rows), config.heads_at_once(tokens, tiling.width)
+    # With less than `at_once` heads' lead, a program would wait for a later ticket.
+    lead = min(at_once * tiles + config.COPY_SLACK, batch * heads * tiles)
+    copy, runs = KeyCopy.of(k, v), ranges(order, counts, offsets, heads, allow_self, of_keys=False)
     out, lse = q.new_empty(q.shape), q.new_empty(batch, heads, tokens, dtype=torch.float32)
     forward_kernel(
-        batch * heads * ceil_div(tokens, tiling.rows),
+        lead + batch * heads * tiles,
         tiling,
         q=view(addressable(q)),
-        k_desc=flash.describe(keys, tiling),
-        v_desc=flash.describe(values, tiling),
+        copy=copy,
+        k_desc=flash.describe(copy.k_by_slot, tiling),
+        v_desc=flash.describe(copy.v_by_slot, tiling),
         order_ptr=order,
         counts_ptr=counts,
-        ranges_ptr=ranges(order, counts, offsets, heads, allow_self, of_keys=False),
+        ranges_ptr=runs,
+        counters_ptr=new_counters(batch * kv_heads, q.device),
         out=view(out),
         lse_ptr=lse,
         batches=batch,
         tokens=tokens,
         heads=heads,
-        kv_heads=k.shape[2],
-        at_once=2 * config.heads_at_once(tokens, tiling.width),  # the forward streams half as much
+        kv_heads=kv_heads,
+        at_once=at_once,
+        lead=lead,
         log2_scale=scale * LOG2_E,
         softcap=softcap,
+        COPY_ENGINE=architecture() >= 90,
     )
-    return out, lse, keys, values
+    return out, lse, copy.k_by_slot, copy.v_by_slot, runs
 
 
 def forward(*arguments: Any, **options: Any) -> tuple[Tensor, Tensor]:

@@ -138,7 +138,8 @@ def sort(
         tokens=tokens,
         heads=heads,
         kv_heads=kv_heads,
-        CHUNK=config.sort_chunk(are_masks),
+        CHUNK=config.SORT_CHUNK,
         num_warps=config.SORT_WARPS,
+        maxnreg=config.SORT_REGISTERS,
     )
     return order, counts
