@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 import torch
 
@@ -36,12 +36,12 @@ class Tiling:
     def _for(self, dim: int) -> "Tiling":
         return replace(self, dim=dim, width=padded_dim(dim), tail_dim=0, value_dim=0)
 
-    @property
+    @cached_property
     def tail(self) -> "Tiling":
         """For the second tile of q and k."""
         return self._for(self.tail_dim)
 
-    @property
+    @cached_property
     def values(self) -> "Tiling":
         """For v, the output and their gradients."""
         return self._for(self.value_dim or self.dim)

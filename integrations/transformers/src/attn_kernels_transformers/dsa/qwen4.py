@@ -26,15 +26,16 @@ def indexer_forward(
     pool, size, layer_idx = indexer.compress_ratio, indexer.index_head_dim, indexer.layer_idx
     cos, sin = (table.detach().expand(len(x), -1, -1) for table in rope)
     heads = indexer.index_qk_proj(x).unflatten(2, (-1, size))
-    (q,) = _rotate((cos, sin), indexer.q_layernorm(heads[:, :, :-1]))
+    q, k = heads.split([heads.shape[2] - 1, 1], 2)  # whose backward is one launch
+    (q,) = _rotate((cos, sin), indexer.q_layernorm(q))
 
     # A run is rotated as its first token is, so an unfinished one is cached with its angles.
-    states = torch.cat([heads[:, :, -1], cos, sin], -1)
+    states = torch.cat([k.squeeze(2), cos, sin], -1)
     runs, tail = in_runs(
         states, pool, prepare_compression_groups, counts, step.layout, cache, layer_idx
     )
-    k = indexer.k_layernorm(runs[..., :size].float().mean(2, keepdim=True).to(heads.dtype))
-    k = _rotate(runs[:, :, 0, size:].detach().chunk(2, -1), k)[0][:, :, 0]
+    k = indexer.k_layernorm(runs[..., :size].mean(2, keepdim=True).to(heads.dtype))
+    k = _rotate(runs[:, :, 0, size:].detach().chunk(2, -1), k)[0].squeeze(2)
     if cache is not None:
         k = cache.update_compressed_states(
             k, layer_idx, counts, x.shape[1], pool, tail=tail, groups=runs

@@ -83,7 +83,9 @@ def in_runs(
     `stock` is the model's `prepare_compression_groups`, whose launches a plain batch does not need.
     """
     if cache is None and layout.places is None and layout.offsets is None:
-        return F.pad(states, (0, 0, 0, -states.shape[1] % pool)).unflatten(1, (-1, pool)), None
+        if spare := -states.shape[1] % pool:
+            states = F.pad(states, (0, 0, 0, spare))
+        return states.unflatten(1, (-1, pool)), None
     tail = None if cache is None else cache.get_compression_tail(layer_idx)
     return stock(states, counts, pool, tail=tail)
 
