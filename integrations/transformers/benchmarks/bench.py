@@ -124,22 +124,30 @@ def from_idle(step: Step, count: int = 1) -> Step:
     return lambda: [(torch.cuda.synchronize(), step()) for _ in range(count)]
 
 
-def queued_ms(step: Step) -> float:
-    """A step's time on the GPU alone: the host issues it while other work runs."""
-    x = torch.zeros(2**14, 2**14, dtype=torch.bfloat16, device=DEVICE)
-    return bench.medians_ms(lambda: x @ x @ x @ x, step, budget_ms=1)[1]
+def makers_for(kind: Callable[..., Step], models: dict[str, Any]) -> dict[str, Callable[..., Step]]:
+    """For each column, what makes its step from the ids and the patched model."""
+    stock, patched = (partial(kind, x) for x in models.values())
+    makers = {"stock": stock}
+    if kind is decoding:
+        makers["no cuDNN"] = partial(without_cudnn, stock)
+    makers["patched"] = patched
+    if kind is training:
+        makers["with indexers"] = partial(patched, weight=1.0)
+    return makers
+
+
+def steps_to_average(kind: Callable[..., Step], model_type: str) -> int:
+    return RUN if kind is decoding and model_type == "deepseek_v4" else 1
+
+
+def row_for(model_type: str, tokens: int) -> Row:
+    return {"case": f"{model_type.removesuffix('_text')}, {tokens // 1024}k"}
 
 
 def compare(kind: Callable[..., Step], families: list[str]) -> Iterator[Row]:
     for model_type in families:
         models = both_models(model_type)
-        stock, patched = (partial(kind, x) for x in models.values())
-        makers = {"stock": stock}
-        if kind is decoding:
-            makers["no cuDNN"] = partial(without_cudnn, stock)
-        makers["patched"] = patched
-        if kind is training:
-            makers["with indexers"] = partial(patched, weight=1.0)
+        makers, count = makers_for(kind, models), steps_to_average(kind, model_type)
         for tokens in LENGTHS:
             ids = torch.randint(VOCAB, (1, tokens), device=DEVICE)
             if overflows(models["stock"], tokens):
@@ -152,14 +160,10 @@ def compare(kind: Callable[..., Step], families: list[str]) -> Iterator[Row]:
             steps = {name: result for name, result in tried.items() if result is not None}
             if not (makers := {name: makers[name] for name in steps}):
                 break
-            count = RUN if kind is decoding and model_type == "deepseek_v4" else 1
             calls = (from_idle(x, count) for x, _ in steps.values())
             times = [ms / count for ms in bench.medians_ms(*calls, budget_ms=100, compiled=True)]
-            row: Row = {"case": f"{model_type.removesuffix('_text')}, {tokens // 1024}k"}
+            row = row_for(model_type, tokens)
             row |= {f"{name} ms": ms for name, ms in zip(steps, times, strict=True)}
-            if kind is decoding:
-                queued = [name for name in steps if name != "stock"]  # its plans outlast any queue
-                row |= {f"{name}, GPU ms": queued_ms(steps[name][0]) for name in queued}
             yield row | {f"{name} MiB": peak for name, (_, peak) in steps.items()}
             del tried, steps
         torch.cuda.empty_cache()
@@ -174,16 +178,13 @@ def busy_ms(step: Step) -> float:
     return float(sum(x.device_time_total for x in events.key_averages())) / 1e3
 
 
-def short_training() -> Iterator[Row]:
+def kernels_alone(kind: Callable[..., Step], tokens: int) -> Iterator[Row]:
     for model_type in FAMILIES:
-        stock, patched = both_models(model_type).values()
-        ids = torch.randint(VOCAB, (1, LENGTHS[0]), device=DEVICE)
-        yield {
-            "case": f"{model_type.removesuffix('_text')}, {LENGTHS[0] // 1024}k",
-            "stock, GPU ms": busy_ms(training(stock, ids, patched)),
-            "patched, GPU ms": busy_ms(training(patched, ids, patched)),
-            "with indexers, GPU ms": busy_ms(training(patched, ids, patched, 1.0)),
-        }
+        models, count = both_models(model_type), steps_to_average(kind, model_type)
+        ids, row = torch.randint(VOCAB, (1, tokens), device=DEVICE), row_for(model_type, tokens)
+        for name, make in makers_for(kind, models).items():
+            row[f"{name}, GPU ms"] = busy_ms(from_idle(make(ids, models["patched"]), count)) / count
+        yield row
 
 
 def one_layer() -> Iterator[Row]:
@@ -197,6 +198,8 @@ def one_layer() -> Iterator[Row]:
 if __name__ == "__main__":
     suites = {"attention": one_layer}
     suites |= {x.__name__: partial(compare, x, [*FAMILIES]) for x in (prefill, training, decoding)}
-    suites["short training"] = short_training
+    # These come last, so that the profiler cannot slow the launches of the others.
+    suites["short training"] = partial(kernels_alone, training, 2**11)
+    suites["long decoding"] = partial(kernels_alone, decoding, 2**15)
     peers = ["transformers", "triton", "tilelang"]
     bench.main(__file__, suites, ("attention", "ms"), peers, page="benchmarks/README.md")
