@@ -13,7 +13,7 @@ from .offsets import (
     prepare_token_indices,
 )
 
-__version__ = "0.9.1"
+__version__ = "0.9.2"
 
 __all__ = [
     "assert_accurate",
