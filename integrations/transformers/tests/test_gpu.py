@@ -121,7 +121,7 @@ def test_block_scaled_fp8_layers(name, monkeypatch):
     def product(x, weight, scale, *options):
         if x.dtype != torch.float32 or torch.is_autocast_enabled(x.device.type):
             groups = x.float().unflatten(-1, (-1, 8))
-            unit = groups.abs().amax(-1, keepdim=True).clamp(min=1e-9) / 448
+            unit = groups.abs().amax(-1, keepdim=True) / 448  # not every kernel guards against 0
             x = ((groups / unit).to(weight.dtype).float() * unit).flatten(-2)
         return x @ (weight.float() * scale.kron(scale.new_ones(8, 8))).T
 

@@ -56,6 +56,17 @@ def test_a_few_queries_without_gradients_are_decoded(dense):
     torch.testing.assert_close(out, by_definition(*args, **options))
 
 
+@pytest.mark.filterwarnings("ignore:the dropout in kv_b_proj")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_a_sink_takes_a_wrapped_kv_b_proj(dtype):
+    args, options = inputs(4, 20, 8)
+    *tensors, plain = (x.to(dtype) for x in args[:5])
+    wrapped = nn.Sequential(nn.Dropout(0.5), plain)
+    assert latent_attn(*tensors, wrapped, **options)[0].isfinite().all()
+    outs = [latent_attn(*tensors, x.eval(), **options)[0] for x in (wrapped, plain)]
+    torch.testing.assert_close(*outs)
+
+
 def test_what_it_refuses():
     args, options = inputs(4, 20, 8, bias=True)
     with pytest.raises(ValueError, match="with a sink, kv_b_proj must give the keys no bias"):

@@ -155,6 +155,18 @@ class BlockScaled(torch.nn.Linear):
         return x @ (self.weight.float() * self.scales.kron(torch.ones(4, 8))).T
 
 
+def with_scaled_input(module):
+    """Scale each block of the input by its largest value, as an FP8 product does."""
+
+    def scaled(module, args):
+        blocks = args[0].unflatten(-1, (-1, 8))
+        scales = blocks.detach().abs().amax(-1, keepdim=True) / 448
+        return (blocks / scales * scales).flatten(-2)
+
+    module.register_forward_pre_hook(scaled)
+    return module
+
+
 def with_hook(module, hook=lambda module, args, out: 2 * out + 1):
     module.register_forward_hook(hook)
     return module
@@ -167,6 +179,7 @@ def with_own_forward(module):
 
 WRAPPERS = {
     "fp8": BlockScaled,
+    "scaled input": with_scaled_input,
     "hook": with_hook,
     "forward": with_own_forward,
     "bias": lambda plain: torch.nn.Linear(32, 84),

@@ -19,6 +19,11 @@ _SAMPLES = 8
 _TOLERANCE = 0.1  # a quantiser that rounds its input to 8 bits stays within this
 
 
+def _faint(dtype: torch.dtype) -> float:
+    """What stands for the identity's zeros: a quantiser may divide by a block's largest value."""
+    return 2.0**-24 if dtype == torch.float16 else 2.0**-64
+
+
 def _drops_out(module: nn.Module) -> bool:
     return any(isinstance(m, nn.Dropout) and m.training and m.p > 0 for m in module.modules())
 
@@ -34,7 +39,7 @@ def affine_map(name: str, module: nn.Module, inputs: Tensor) -> tuple[Tensor, Te
         return module.get_parameter("weight"), None
     width, samples = inputs.shape[1], inputs[-_SAMPLES:].detach().nan_to_num(0, 0, 0)
     units = _UNIT * torch.eye(width + 1, width, dtype=inputs.dtype, device=inputs.device)
-    results = local_heads(module(torch.cat([units, samples])))
+    results = local_heads(module(torch.cat([units.clamp(min=_faint(units.dtype)), samples])))
     bias = results[width]  # the last of the units is zero
     weight = (results[:width] - bias).T / _UNIT
     if _drops_out(module):
@@ -77,9 +82,14 @@ class UpProjection(NamedTuple):
                 f"for each of {heads} heads, got {weight.shape[1]} to {len(weight)}"
             )
         weight = weight.unflatten(0, (heads, -1))
-        return cls(
-            weight[:, :plain], weight[:, plain:], None if bias is None else bias.view(heads, -1)
-        )
+        to_keys, to_values = weight.split([plain, weight.shape[1] - plain], 1)
+        return cls(to_keys, to_values, None if bias is None else bias.view(heads, -1))
+
+    def refuse_key_bias(self, latents: Tensor, message: str) -> None:
+        """Allow no more than what `_faint` inputs leave."""
+        if self.bias is not None:
+            bias = self.bias[:, : self.to_keys.shape[1]]
+            checks.check_values(bias.abs() <= 2**10 * _faint(latents.dtype), message, bias)
 
     def _biased(self, values: Tensor) -> Tensor:
         return values if self.bias is None else values + self.bias[:, self.to_keys.shape[1] :]

@@ -138,9 +138,8 @@ def latent_attn(
     if head_mesh is not None:
         latent = with_summed_gradient(latent, head_mesh)
     up = UpProjection.of(kv_b_proj, latent, heads, plain)
-    if sink is not None and up.bias is not None:
-        bias = up.bias[:, :plain]
-        checks.check_values(bias == 0, "with a sink, kv_b_proj must give the keys no bias", bias)
+    if sink is not None:
+        up.refuse_key_bias(latent, "with a sink, kv_b_proj must give the keys no bias")
     if form is None:
         sizes = plain + rotary, up.to_values.shape[1], rank + rotary
         topk = None if indices is None else indices.shape[1]
