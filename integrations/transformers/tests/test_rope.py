@@ -1,5 +1,6 @@
 """The fused rotary embedding, against the stock functions and against its own definition."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -44,15 +45,19 @@ def test_the_definition_is_the_stock_one_bit_for_bit():
 def assert_kernel_follows_definition(turn, dtype, table_dtype, device):
     """On views of a fused projection, with more heads than a program takes."""
     fused = torch.randn(2, 3, 131, 40).to(device, dtype).requires_grad_()
-    for batch in (1, 2):
+    for batch, learnt in itertools.product((1, 2), (False, True)):
         angles = tables(turn, batch, 3, device=device, dtype=table_dtype)
+        leaves = [fused, *(x.requires_grad_() for x in angles if learnt)]
         xs = fused[:, :, :130, 8:32], fused[:, :, 130:, :24]
         ours, theirs = rope.rotate(angles, turn, *xs), [by_definition(x, *angles, turn) for x in xs]
         assert "Launch" in ours[0].grad_fn.name()
         assert all(map(torch.equal, ours, theirs))
         upstream = torch.randn_like(theirs[0]), theirs[1].new_ones(()).expand_as(theirs[1])
-        got, wanted = (torch.autograd.grad(x, fused, upstream)[0] for x in (ours, theirs))
-        assert (got - wanted).norm() < torch.finfo(dtype).eps * wanted.norm()
+        grads = (torch.autograd.grad(x, leaves, upstream) for x in (ours, theirs))
+        for got, wanted in zip(*grads, strict=True):
+            assert (got - wanted).norm() < torch.finfo(dtype).eps * wanted.norm()
+    frozen = rope.rotate(angles, turn, *(x.detach() for x in xs))
+    assert all(x.requires_grad for x in frozen)  # through the tables alone
 
 
 @pytest.mark.gpu

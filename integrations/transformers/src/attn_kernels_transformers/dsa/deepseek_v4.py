@@ -48,7 +48,7 @@ def _pooled(module: Any, x: Tensor, layout: Layout, cache: Any, name: str) -> Te
     else:
         k, positions, tail, runs = compress_kv(*inputs, module.position_bias, counts, **options)
         k = module.kv_norm(k)
-        k = _rotate(module.rotary_emb(k, positions, "compress"), k[:, :, None])[0][:, :, 0]
+        k = _rotate(module.rotary_emb(k, positions, "compress"), k[:, :, None])[0].squeeze(2)
     if cache is None:
         return k
     return cache.update_compressed_states(
@@ -126,7 +126,7 @@ def attention_forward(
             every < layout.end.view(-1, 1) // layer.compressor.compress_rate, every, -1
         )
     indices = torch.cat([chosen, _window(layout, layer.sliding_window, runs + first_query)], 1)
-    kv = torch.cat([pooled, recent[:, 0]], 1).to(working_dtype(q))
+    kv = torch.cat([pooled, recent.squeeze(1)], 1).to(working_dtype(q))
     ranges = key_ranges(layout.first, layout.kept * kv.shape[1], kv.shape[1])
     options = {"dim_v": layer.head_dim, "sm_scale": layer.scaling, "sink": layer.sinks}
     if layout.continues and tokens <= FEW_QUERIES and not torch.is_grad_enabled():

@@ -33,7 +33,7 @@ def indexer_forward(
         rope = [table.detach() for table in call["position_embeddings"]]
         q, k = rotate(rope, Turn(start, rotary, interleaved), q, k)
     weights, topk = head_weights(indexer.weights_proj, x), indexer.index_topk
-    return token_index(q, weights, k[:, :, 0], topk, step.layout, cache, indexer.layer_idx)
+    return token_index(q, weights, k.squeeze(2), topk, step.layout, cache, indexer.layer_idx)
 
 
 def _project(layer: Any, x: Tensor, step: Step, cache: Any, call: dict[str, Any]) -> Any:
@@ -45,18 +45,17 @@ def _project(layer: Any, x: Tensor, step: Step, cache: Any, call: dict[str, Any]
     if hasattr(layer, "softmax_scaling"):  # before RoPE, so that one call scales both parts
         q = layer.softmax_scaling(q, call["position_ids"], head_dim_first=False)
     q_plain, q_rotary = q.split([layer.qk_nope_head_dim, rotary], -1)
-    borrows, kind = layer.kv_a_proj_with_mqa is None, "rope" if rotary else "nope"
-    if borrows:
-        k_rotary = q_rotary[:, :, :0]
-    else:
-        latent, k_rotary = layer.kv_a_proj_with_mqa(x).split([layer.kv_lora_rank, rotary], -1)
-        latent, k_rotary = layer.kv_a_layernorm(latent), k_rotary[:, :, None]
-    if rotary:
-        turn = Turn(0, rotary, getattr(layer.config, "rope_interleave", True))
-        q_rotary, k_rotary = rotate(call["position_embeddings"], turn, q_rotary, k_rotary)
-    if borrows:
+    kind = "rope" if rotary else "nope"
+    turn = Turn(0, rotary, getattr(layer.config, "rope_interleave", True))
+    if layer.kv_a_proj_with_mqa is None:  # it borrows an earlier layer's keys
+        if rotary:
+            (q_rotary,) = rotate(call["position_embeddings"], turn, q_rotary)
         return q_latent, q_plain, q_rotary, call["shared_kv_states"][kind]
 
+    latent, k_rotary = layer.kv_a_proj_with_mqa(x).split([layer.kv_lora_rank, rotary], -1)
+    latent, k_rotary = layer.kv_a_layernorm(latent), k_rotary[:, :, None]
+    if rotary:
+        q_rotary, k_rotary = rotate(call["position_embeddings"], turn, q_rotary, k_rotary)
     keys = latent[:, None], k_rotary.transpose(1, 2).to(latent.dtype)
     if cache is not None:
         cached = cache.update(*keys, layer.layer_idx)
@@ -92,7 +91,7 @@ def attention_forward(
     elif indices is None and not step.is_dense:
         raise ValueError(f"layer {layer.layer_idx} is shared, but the one before has no indexer")
 
-    chosen, ranges, latent, k_rotary = step.layout.keys_for(indices, *(y[:, 0] for y in keys))
+    chosen, ranges, latent, k_rotary = step.layout.keys_for(indices, *(y.squeeze(1) for y in keys))
     sink: Any = getattr(layer, "sinks", None)
     values, _, *target = latent_attn(
         q_plain.flatten(0, 1),

@@ -44,22 +44,28 @@ def _launch(
 
 
 class _Launch(torch.autograd.Function):
-    """The kernel, whose gradient is the same kernel, turning back."""
+    """The kernel, whose gradient is the same kernel, turning back. Some models learn the tables."""
 
     @staticmethod
     def forward(ctx: Any, cos: Tensor, sin: Tensor, turn: Turn, *xs: Tensor) -> Any:
-        ctx.save_for_backward(cos, sin)
         ctx.turn, results = turn, _launch(xs, cos, sin, turn)
-        ctx.mark_non_differentiable(
-            *(y for y, x in zip(results, xs, strict=True) if not x.requires_grad)
-        )
+        if cos.requires_grad or sin.requires_grad:
+            ctx.save_for_backward(cos, sin, *xs)
+        else:
+            ctx.save_for_backward(cos, sin)
+            ctx.mark_non_differentiable(
+                *(y for y, x in zip(results, xs, strict=True) if not x.requires_grad)
+            )
         return results
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        cos, sin = ctx.saved_tensors
-        return None, None, None, *_launch(grads, cos, sin, ctx.turn, transposed=True)
+        from .rope_kernel import tables_gradients
+
+        cos, sin, *xs = ctx.saved_tensors
+        of_tables = tables_gradients(xs, grads, cos, ctx.turn) if xs else (None, None)
+        return *of_tables, None, *_launch(grads, cos, sin, ctx.turn, transposed=True)
 
 
 def runs_kernel(x: Tensor) -> bool:
@@ -71,8 +77,8 @@ def rotate(rope: Any, turn: Turn, *xs: Tensor) -> tuple[Tensor, ...]:
     """Turn tensors `[B,T,heads,D]` of one D, by the tables of cos and sin, `[B or 1,T,size]`."""
     (cos, sin), (batch, tokens, *_) = rope, xs[0].shape
     fits = cos.shape == sin.shape and cos.shape[:2] in ((1, tokens), (batch, tokens))
-    learns = torch.is_grad_enabled()
-    learnt = learns and (cos.requires_grad or sin.requires_grad)
-    if not all(map(runs_kernel, xs)) or learnt or not (fits and turn.size <= cos.shape[2]):
+    if not (all(map(runs_kernel, xs)) and fits and turn.size <= cos.shape[2]):
         return tuple(by_definition(x, cos, sin, turn) for x in xs)
-    return _Launch.apply(cos, sin, turn, *xs) if learns else _launch(xs, cos, sin, turn)
+    if torch.is_grad_enabled():
+        return _Launch.apply(cos, sin, turn, *xs)
+    return _launch(xs, cos, sin, turn)
