@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tiny import DSA, METHODS, each, error, of_indexers, ours, stock_model, text, train_step
+from transformers.integrations.finegrained_fp8 import FP8Linear
 
 from attn_kernels_transformers import convert, from_pretrained, patch, unpatch
 
@@ -75,6 +76,31 @@ def test_a_block_scaled_fp8_checkpoint(tmp_path):
             module.__class__, module.scale = BlockScaled, scale
             module.weight = torch.nn.Parameter(weights[f"{key}.weight"], requires_grad=False)
     assert error(loaded(tokens).logits, expected) < 1e-5
+
+
+@each("mistral_large4", "hy_v4")
+@pytest.mark.parametrize("activation_scale", [0.0527, 0.012], ids=["rounds 16", "clips 16"])
+@pytest.mark.parametrize("adapted", [False, True])
+def test_fp8_with_a_static_activation_scale(name, activation_scale, adapted, monkeypatch):
+    """The absorbed map is the weight's own, whatever the quantiser makes of an identity matrix."""
+
+    def product(x, weight, weight_scale, block_size, bias, scale, *options):
+        rounded = (x / scale).clamp(-448, 448).to(weight.dtype).float() * scale
+        return rounded @ (weight.float() * weight_scale).T
+
+    monkeypatch.setattr("transformers.integrations.finegrained_fp8.fp8_linear", product)
+    stock, model, tokens = stock_model(name), stock_model(name), text(2, 30)
+    for key, plain in stock.named_modules():
+        if key.endswith("kv_b_proj"):
+            layer = FP8Linear(plain.in_features, plain.out_features, activation_scheme="static")
+            layer.requires_grad_(False).activation_scale.fill_(activation_scale)
+            plain.weight.data.copy_(layer.weight.copy_(plain.weight.detach()))
+            model.set_submodule(key, layer)
+    if adapted:
+        stock, model = (with_lora(x, target_modules=["kv_b_proj"]) for x in (stock, model))
+        weights = {key: x for key, x in stock.state_dict().items() if "lora" in key}
+        model.load_state_dict(weights, strict=False)
+    assert error(patch(model)(tokens).logits, stock(tokens).logits) < 1e-5
 
 
 def offloaded(kind, folder, model):

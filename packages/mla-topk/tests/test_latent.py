@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from mla_topk_kernels import latent, latent_attn
+from mla_topk_kernels.absorbing import affine_map
 
 HEADS, PLAIN, RANK, VALUE = 3, 8, 16, 24
 
@@ -67,11 +68,25 @@ def test_a_sink_takes_a_wrapped_kv_b_proj(dtype):
     torch.testing.assert_close(*outs)
 
 
+@pytest.mark.parametrize("scale", [0.0527, 0.059, 0.11, 1.0])
+def test_a_quantiser_with_a_fixed_scale_does_not_scale_the_map(scale):
+    module = nn.Linear(512, 64, bias=False)
+    module.register_forward_pre_hook(
+        lambda _, x: (x[0] / scale).to(torch.float8_e4m3fn).float() * scale
+    )
+    weight, _ = affine_map("kv_b_proj", module, torch.randn(5, 512))
+    torch.testing.assert_close(weight, module.weight, rtol=0 if scale == 1 else 0.015, atol=0)
+    weight, _ = affine_map("kv_b_proj", module, torch.randn(5, 512), torch.tensor(scale))
+    torch.testing.assert_close(weight, module.weight)
+
+
 def test_what_it_refuses():
     args, options = inputs(4, 20, 8, bias=True)
     with pytest.raises(ValueError, match="with a sink, kv_b_proj must give the keys no bias"):
         latent_attn(*args, **options)
     with pytest.raises(ValueError, match="kv_b_proj must map 16 channels to a key of 8"):
         latent_attn(*args[:4], nn.Linear(RANK, 25, bias=False), **options)
+    with pytest.raises(ValueError, match="activation_scale"):
+        latent_attn(*args, **options, activation_scale=torch.ones(2))
     with pytest.raises(ValueError, match="k_rotary"):
         latent_attn(*args[:3], args[3][1:], args[4], **options)

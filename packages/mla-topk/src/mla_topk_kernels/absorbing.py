@@ -15,6 +15,7 @@ from ._shared.layers import is_plain_linear
 from ._shared.runtime.sharding import local_heads
 
 _UNIT = 16  # the identity's rows are about as long as a latent, so a bias does not round them away
+_FP8_UNIT = 128  # in steps of a known scale: FP8 neither rounds nor clips it
 _SAMPLES = 8
 _TOLERANCE = 0.1  # a quantiser that rounds its input to 8 bits stays within this
 
@@ -28,7 +29,18 @@ def _drops_out(module: nn.Module) -> bool:
     return any(isinstance(m, nn.Dropout) and m.training and m.p > 0 for m in module.modules())
 
 
-def affine_map(name: str, module: nn.Module, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
+def _gain(predicted: Tensor, actual: Tensor, width: int) -> Tensor:
+    """Undo a quantiser's rounding of the unit, given its result for a row of many different values.
+
+    Their own roundings nearly cancel. A gain that those could explain is taken to be exactly 1.
+    """
+    gain = (predicted * actual).sum() / predicted.square().sum()
+    return gain.where((gain - 1).abs() > 2 * _TOLERANCE / width**0.5, 1)
+
+
+def affine_map(
+    name: str, module: nn.Module, inputs: Tensor, fp8_scale: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
     """Return the weight `[out,in]` and any bias `[out]` by which `module` maps `inputs` `[T,in]`.
 
     Raises:
@@ -38,19 +50,24 @@ def affine_map(name: str, module: nn.Module, inputs: Tensor) -> tuple[Tensor, Te
     if is_plain_linear(module):
         return module.get_parameter("weight"), None
     width, samples = inputs.shape[1], inputs[-_SAMPLES:].detach().nan_to_num(0, 0, 0)
-    units = _UNIT * torch.eye(width + 1, width, dtype=inputs.dtype, device=inputs.device)
-    results = local_heads(module(torch.cat([units.clamp(min=_faint(units.dtype)), samples])))
+    unit = _UNIT if fp8_scale is None else _FP8_UNIT * fp8_scale.detach()
+    units = unit * torch.eye(width + 1, width, dtype=inputs.dtype, device=inputs.device)
+    ramp = unit * torch.linspace(-0.2, 0.25, width, dtype=inputs.dtype, device=inputs.device)
+    probes = torch.cat([ramp[None], samples])
+    results = local_heads(module(torch.cat([units.clamp(min=_faint(units.dtype)), probes])))
     bias = results[width]  # the last of the units is zero
-    weight = (results[:width] - bias).T / _UNIT
+    images = results[:width] - bias  # [in,out]
     if _drops_out(module):
         checks.warn(f"the dropout in {name} drops the same channels of every token's latent")
-        return weight, bias
+        return images.T / unit, bias
     with torch.no_grad():
         expected = results[width + 1 :].float()
-        error = (samples.float() @ weight.float().T + bias - expected).norm() / expected.norm()
+        predicted, actual = probes.float() / unit @ images.float(), expected - bias
+        error = (predicted - actual)[1:].norm() / expected[1:].norm()
         message = f"{name} must be linear in its input to be absorbed: within {_TOLERANCE} of it"
         checks.check_values(~(error > _TOLERANCE), message, error)
-    return weight, bias
+        gain = _gain(predicted[0], actual[0], width)
+    return images.T * (gain / unit), bias
 
 
 def _by_head(x: Tensor, maps: Tensor) -> Tensor:
@@ -69,9 +86,16 @@ class UpProjection(NamedTuple):
     bias: Tensor | None
 
     @classmethod
-    def of(cls, kv_b_proj: nn.Module, latents: Tensor, heads: int, plain: int) -> "UpProjection":
+    def of(
+        cls,
+        kv_b_proj: nn.Module,
+        latents: Tensor,
+        heads: int,
+        plain: int,
+        fp8_scale: Tensor | None = None,
+    ) -> "UpProjection":
         """Read a module that gives each head `plain` channels of key, and then its value."""
-        weight, bias = affine_map("kv_b_proj", kv_b_proj, latents)
+        weight, bias = affine_map("kv_b_proj", kv_b_proj, latents, fp8_scale)
         if (
             weight.shape[1] != latents.shape[1]
             or len(weight) <= heads * plain

@@ -92,6 +92,7 @@ def latent_attn(
     form: str | None = None,
     max_seqlen: int | None = None,
     head_mesh: Any = None,
+    activation_scale: Tensor | None = None,
 ) -> tuple[Any, ...]:
     """The core of `SparseMLA`, for a layer with projections of its own.
 
@@ -111,6 +112,8 @@ def latent_attn(
             of form, so a wrong one costs time and nothing else.
         head_mesh: The one-dimensional device mesh among whose ranks the heads are shared out. The
             target and the latent's gradient are summed over it, but k_rotary's gradient is not.
+        activation_scale: If `kv_b_proj` divides its input by one fixed number and rounds it to FP8,
+            that number. Its map is then read exactly.
 
     Returns:
         `out` `[T,H,Dv]`, `lse` `[T,H]`, and on request the target. That is `[T,K]`, or without
@@ -137,7 +140,9 @@ def latent_attn(
     ranges = prepare_key_ranges(tokens, keys, q_plain.device, offsets, key_ranges)
     if head_mesh is not None:
         latent = with_summed_gradient(latent, head_mesh)
-    up = UpProjection.of(kv_b_proj, latent, heads, plain)
+    if activation_scale is not None:
+        checks.check_shape("activation_scale", activation_scale, "")
+    up = UpProjection.of(kv_b_proj, latent, heads, plain, activation_scale)
     if sink is not None:
         up.refuse_key_bias(latent, "with a sink, kv_b_proj must give the keys no bias")
     if form is None:

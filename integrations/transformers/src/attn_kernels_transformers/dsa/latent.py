@@ -78,6 +78,14 @@ def _head_mesh(layer: Any, heads: int) -> Any:
     )
 
 
+def _static_fp8(kv_b_proj: Any) -> dict[str, Any]:
+    """The calibrated scale of an `FP8Linear` that has one. It may be inside an adapter."""
+    for module in kv_b_proj.modules():
+        if (scale := getattr(module, "activation_scale", None)) is not None:
+            return {"activation_scale": scale.reshape(())}
+    return {}
+
+
 def attention_forward(
     layer: Any, hidden_states: Tensor, attn_kernels_step: Step, cache: Any = None, **call: Any
 ) -> tuple[Tensor | None, ...]:
@@ -106,6 +114,7 @@ def attention_forward(
         return_target=selection is not None and selection.learns,
         max_seqlen=step.layout.longest,
         head_mesh=_head_mesh(layer, q_plain.shape[2]),
+        **_static_fp8(layer.kv_b_proj),
     )
     values = values.reshape(*x.shape[:2], -1)
     if hasattr(layer, "gate_proj"):
