@@ -20,6 +20,7 @@ ROOT = Path(__file__).parent
 PACKAGES = sorted(path.parent for path in ROOT.glob("packages/*/pyproject.toml"))
 TRANSFORMERS = ROOT / "integrations/transformers"
 PROJECTS = [ROOT / "shared", *PACKAGES, TRANSFORMERS]
+FULL_CARD = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}  # for steps that nearly fill 80 GB
 
 # Tests are pinned so that they repeat. The packages themselves take any newer release.
 TORCH = "torch==2.13.0"
@@ -185,15 +186,15 @@ def build(session: nox.Session) -> None:
 def bench_together(session: nox.Session) -> None:
     """Time what needs several packages, on a GPU: DSA's step, a whole model, every op."""
     session.install(*requirements("demo"))
-    session.run("python", str(ROOT / "benchmarks/bench.py"), *session.posargs)
+    session.run("python", str(ROOT / "benchmarks/bench.py"), *session.posargs, env=FULL_CARD)
 
 
 @nox.session(name="bench-transformers", default=False)
 def bench_transformers(session: nox.Session) -> None:
     """Time patched transformers models against the stock ones, on a GPU."""
     session.install(*requirements("demo", "nvcc"), str(TRANSFORMERS))
-    env = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}  # its longest steps fill the card
-    session.run("python", str(TRANSFORMERS / "benchmarks/bench.py"), *session.posargs, env=env)
+    script = TRANSFORMERS / "benchmarks/bench.py"
+    session.run("python", str(script), *session.posargs, env=FULL_CARD)
 
 
 @nox.session(name="bench-dsa", default=False)
