@@ -43,6 +43,8 @@ def affine_map(
 ) -> tuple[Tensor, Tensor | None]:
     """Return the weight `[out,in]` and any bias `[out]` by which `module` maps `inputs` `[T,in]`.
 
+    `fp8_scale` is `latent_attn`'s `activation_scale`.
+
     Raises:
         ValueError: If no such map gives what the module does for the last few inputs. On CUDA
             that trips a device assertion.
@@ -66,7 +68,7 @@ def affine_map(
         error = (predicted - actual)[1:].norm() / expected[1:].norm()
         message = f"{name} must be linear in its input to be absorbed: within {_TOLERANCE} of it"
         checks.check_values(~(error > _TOLERANCE), message, error)
-        gain = _gain(predicted[0], actual[0], width)
+        gain = _gain(predicted[0], actual[0], width) if fp8_scale is None else 1
     return images.T * (gain / unit), bias
 
 
@@ -109,10 +111,11 @@ class UpProjection(NamedTuple):
         to_keys, to_values = weight.split([plain, weight.shape[1] - plain], 1)
         return cls(to_keys, to_values, None if bias is None else bias.view(heads, -1))
 
-    def refuse_key_bias(self, latents: Tensor, message: str) -> None:
-        """Allow no more than what `_faint` inputs leave."""
+    def check_for_sink(self, latents: Tensor) -> None:
+        """A sink would see a bias of the keys. Allow no more than what `_faint` inputs leave."""
         if self.bias is not None:
             bias = self.bias[:, : self.to_keys.shape[1]]
+            message = "with a sink, kv_b_proj must give the keys no bias"
             checks.check_values(bias.abs() <= 2**10 * _faint(latents.dtype), message, bias)
 
     def _biased(self, values: Tensor) -> Tensor:

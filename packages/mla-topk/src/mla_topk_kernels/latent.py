@@ -144,7 +144,7 @@ def latent_attn(
         checks.check_shape("activation_scale", activation_scale, "")
     up = UpProjection.of(kv_b_proj, latent, heads, plain, activation_scale)
     if sink is not None:
-        up.refuse_key_bias(latent, "with a sink, kv_b_proj must give the keys no bias")
+        up.check_for_sink(latent)
     if form is None:
         sizes = plain + rotary, up.to_values.shape[1], rank + rotary
         topk = None if indices is None else indices.shape[1]

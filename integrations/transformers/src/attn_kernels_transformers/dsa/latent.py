@@ -79,7 +79,10 @@ def _head_mesh(layer: Any, heads: int) -> Any:
 
 
 def _static_fp8(kv_b_proj: Any) -> dict[str, Any]:
-    """The calibrated scale of an `FP8Linear` that has one. It may be inside an adapter."""
+    """The calibrated scale of an `FP8Linear` that has one. It may be inside an adapter.
+
+    Other models pass no keyword, and so also run on mla-topk-kernels before 0.9.3.
+    """
     for module in kv_b_proj.modules():
         if (scale := getattr(module, "activation_scale", None)) is not None:
             return {"activation_scale": scale.reshape(())}
