@@ -1,6 +1,7 @@
 """On the kernels: in bf16, our models err at most twice as much as they do in plain PyTorch."""
 
 import copy
+from itertools import pairwise, starmap
 
 import peft
 import pytest
@@ -19,11 +20,13 @@ from tiny import (
     padded,
     text,
     train_step,
+    with_static_fp8,
 )
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers.integrations.finegrained_fp8 import FP8Linear
 
 from attn_kernels_transformers import log_indexer_loss, patch, unpatch
+from attn_kernels_transformers.methods.qksparse import Drop
 
 pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
@@ -55,6 +58,17 @@ def assert_accurate_step(model, baseline, inputs, device):
     theirs = in_bf16(logits_and_gradients, baseline, inputs, device)
     for x, y, truth in zip(got, theirs, exact, strict=True):
         assert error(x, truth) < 2 * error(y, truth)
+
+
+def assert_accurate_generation(patched, stock, inputs):
+    def prefill_and_step(model, input_ids):
+        first = model(input_ids[:, :-1], use_cache=True)
+        return first.logits.cpu(), model(input_ids[:, -1:], cache=first.cache).logits.cpu()
+
+    exact = prefill_and_step(stock, **inputs)
+    got, theirs = (in_bf16(prefill_and_step, model, inputs) for model in (patched, stock))
+    for x, y, truth in zip(got, theirs, exact, strict=True):
+        assert error(x, truth) < 2 * error(y, truth) < 1
 
 
 def median_error(logits, exact):
@@ -125,17 +139,18 @@ def test_block_scaled_fp8_layers(name, monkeypatch):
             x = ((groups / unit).to(weight.dtype).float() * unit).flatten(-2)
         return x @ (weight.float() * scale.kron(scale.new_ones(8, 8))).T
 
-    def prefill_and_step(model, input_ids):
-        first = model(input_ids[:, :-1], use_cache=True)
-        return first.logits.cpu(), model(input_ids[:, -1:], cache=first.cache).logits.cpu()
-
     monkeypatch.setattr("transformers.integrations.finegrained_fp8.fp8_linear", product)
     patched, inputs = in_fp8(with_ties(ours(name))), {"input_ids": text(8, 30)}
-    stock = unpatch(copy.deepcopy(patched))
-    exact = prefill_and_step(stock, **inputs)
-    got, theirs = (in_bf16(prefill_and_step, model, inputs) for model in (patched, stock))
-    for x, y, truth in zip(got, theirs, exact, strict=True):
-        assert error(x, truth) < 2 * error(y, truth) < 1
+    assert_accurate_generation(patched, unpatch(copy.deepcopy(patched)), inputs)
+
+
+@each("mistral_large4", "hy_v4")
+@pytest.mark.parametrize("activation_scale", [0.0527, 0.012], ids=["rounds 16", "clips 16"])
+@torch.no_grad()
+def test_fp8_with_a_static_activation_scale(name, activation_scale, monkeypatch):
+    stock, model = map(with_ties, with_static_fp8(name, activation_scale, monkeypatch))
+    inputs = {"input_ids": text(8, 30)}
+    assert_accurate_generation(patch(model), stock, inputs)
 
 
 @each("deepseek_v32", "deepseek_v4", "qwen4")
@@ -177,6 +192,37 @@ def test_generating(name, cache, monkeypatch):
     }
     exact, on_cpu = at_once(model, **whole), in_bf16(at_once, model, whole, "cpu")
     assert median_error(torch.stack(output.logits, 1), exact) < 2 * median_error(on_cpu, exact)
+
+
+@each("hash", "drop")
+@pytest.mark.parametrize("static", [False, True])
+@torch.no_grad()
+def test_continuing_by_one_token_a_few_and_many(name, static):
+    def in_steps(model, input_ids, attention_mask):
+        cache = transformers.StaticCache(model.config, 70) if static else None
+        positions, logits = (attention_mask.cumsum(1) - 1).clamp(min=0), []
+        for part in starmap(slice, pairwise([0, 8, 9, 22, 60])):
+            call = {"attention_mask": attention_mask[:, : part.stop], "use_cache": True}
+            output = model(input_ids[:, part], position_ids=positions[:, part], cache=cache, **call)
+            cache = output.cache
+            logits.append(output.logits[attention_mask[:, part] != 0].cpu())
+        return logits
+
+    model, inputs = ours(name), padded(60)
+    exact = in_steps(model, **inputs)
+    got, on_cpu = (in_bf16(in_steps, model, inputs, device) for device in (DEVICE, "cpu"))
+    for x, y, truth in zip(got, on_cpu, exact, strict=True):
+        assert median_error(x, truth) < 2 * median_error(y, truth)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiling_leaves_the_pattern_of_drops_as_it_is(dynamic):
+    def pattern(x):
+        positions = torch.arange(x.shape[1], device=x.device)[None]
+        return Drop.buckets(layer, x, positions, True, True)
+
+    layer, x = ours("drop").model.layers[1].self_attn, torch.empty(1, 70000, 2, 1)
+    assert torch.equal(torch.compile(pattern, dynamic=dynamic)(x.to(DEVICE)).cpu(), pattern(x))
 
 
 @each("glm_moe_dsa", "qwen4", *METHODS)

@@ -9,8 +9,18 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import DSA, METHODS, each, error, of_indexers, ours, stock_model, text, train_step
-from transformers.integrations.finegrained_fp8 import FP8Linear
+from tiny import (
+    DSA,
+    METHODS,
+    each,
+    error,
+    of_indexers,
+    ours,
+    stock_model,
+    text,
+    train_step,
+    with_static_fp8,
+)
 
 from attn_kernels_transformers import convert, from_pretrained, patch, unpatch
 
@@ -83,19 +93,7 @@ def test_a_block_scaled_fp8_checkpoint(tmp_path):
 @pytest.mark.parametrize("adapted", [False, True])
 def test_fp8_with_a_static_activation_scale(name, activation_scale, adapted, monkeypatch):
     """The absorbed map is the weight's own, whatever the quantiser makes of an identity matrix."""
-
-    def product(x, weight, weight_scale, block_size, bias, scale, *options):
-        rounded = (x / scale).clamp(-448, 448).to(weight.dtype).float() * scale
-        return rounded @ (weight.float() * weight_scale).T
-
-    monkeypatch.setattr("transformers.integrations.finegrained_fp8.fp8_linear", product)
-    stock, model, tokens = stock_model(name), stock_model(name), text(2, 30)
-    for key, plain in stock.named_modules():
-        if key.endswith("kv_b_proj"):
-            layer = FP8Linear(plain.in_features, plain.out_features, activation_scheme="static")
-            layer.requires_grad_(False).activation_scale.fill_(activation_scale)
-            plain.weight.data.copy_(layer.weight.copy_(plain.weight.detach()))
-            model.set_submodule(key, layer)
+    (stock, model), tokens = with_static_fp8(name, activation_scale, monkeypatch), text(2, 30)
     if adapted:
         stock, model = (with_lora(x, target_modules=["kv_b_proj"]) for x in (stock, model))
         weights = {key: x for key, x in stock.state_dict().items() if "lora" in key}

@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import torch
 import transformers
+from transformers.integrations import finegrained_fp8
 
 from attn_kernels_transformers import convert, patch
 
@@ -186,6 +187,25 @@ def converted(method, model_type="llama", **options):
 def ours(name):
     """A patched model of a type, or a Llama converted to a method."""
     return converted(name) if name in METHODS else patch(stock_model(name))
+
+
+def with_static_fp8(model_type, activation_scale, monkeypatch):
+    """Two stock models with the same weights. The second's `kv_b_proj` rounds its input to FP8."""
+
+    def product(x, weight, weight_scale, block_size, bias, scale, *options):
+        rounded = (x / scale).clamp(-448, 448).to(weight.dtype).float() * scale
+        return rounded @ (weight.float() * weight_scale).T
+
+    monkeypatch.setattr(finegrained_fp8, "fp8_linear", product)
+    stock, model = stock_model(model_type), stock_model(model_type)
+    for key, plain in stock.named_modules():
+        if key.endswith("kv_b_proj"):
+            sizes = plain.in_features, plain.out_features
+            layer = finegrained_fp8.FP8Linear(*sizes, activation_scheme="static")
+            layer.requires_grad_(False).activation_scale.fill_(activation_scale)
+            plain.weight.data.copy_(layer.weight.copy_(plain.weight.detach()))
+            model.set_submodule(key, layer)
+    return stock, model
 
 
 def each(*names):

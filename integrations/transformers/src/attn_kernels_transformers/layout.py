@@ -31,6 +31,12 @@ class Layout(NamedTuple):
     def kept(self) -> Tensor:
         return self.end > 0
 
+    def ranks(self) -> Tensor:
+        """`[B,S]`: the rank of each place in the cache, and -1 for padding and spare room."""
+        columns = torch.arange(self.counts.shape[1], device=self.counts.device)
+        before = self.counts.gather(1, (columns - self.counts[:, :1]).clamp(max=len(columns) - 1))
+        return before[:, :-1].where(before.diff() > 0, -1)
+
     def by_rank(self, x: Tensor) -> Tensor:
         """Move each row's kept tokens to the front of `[B,S,...]`."""
         return x if self.places is None else pick(x, self.places)

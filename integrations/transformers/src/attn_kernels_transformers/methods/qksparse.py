@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from einops import rearrange
 from torch import Tensor
 
 from qksparse_kernels import hash_sparse_attn, lsh_buckets, qk_sparse_attn
@@ -19,7 +18,6 @@ from ..decoder import Step
 from ..layout import Layout
 from .llama import Method, check_count, project
 
-_MASK_ELEMENTS = 2**27  # in one run of queries on a cache
 _PRIME = 2**31 - 1
 
 
@@ -37,24 +35,18 @@ def _on_own_keys(
     return hash_sparse_attn(q, k, v, buckets[0], buckets[1], scale=layer.scaling)
 
 
-def _on_a_cache(
-    layer: Any, q: Tensor, k: Tensor, v: Tensor, buckets: list[Tensor], layout: Layout
-) -> Tensor:
-    """PyTorch's attention under a mask, since each row of a transformers cache has its own end."""
-    groups, rank = k.shape[2], torch.arange(k.shape[1], device=k.device)
-    k_bucket = rearrange(buckets[1], "b s g -> b g 1 1 s")
+def _ending_with_own(cached: list[Tensor], own: list[Tensor], layout: Layout) -> list[Tensor]:
+    """Return k, v and their positions, which are -1 for keys that no query is to see.
 
-    def run(q: Tensor, q_bucket: Tensor, end: Tensor) -> Tensor:
-        q_bucket = rearrange(q_bucket, "b t (g r) -> b g t r 1", g=groups)
-        seen = (q_bucket == k_bucket) & (q_bucket >= 0) & (rank < end[:, None, :, None, None])
-        seen, stacked = seen.flatten(2, 3), rearrange(q, "b t (g r) d -> b g (t r) d", g=groups)
-        alone = ~seen.any(-1, keepdim=True)
-        inputs = stacked, k.transpose(1, 2), v.transpose(1, 2), seen | alone
-        out = F.scaled_dot_product_attention(*inputs, scale=layer.scaling).masked_fill(alone, 0)
-        return rearrange(out, "b g (t r) d -> b t (g r) d", t=q.shape[1])
-
-    size = max(1, _MASK_ELEMENTS // (len(q) * q.shape[2] * k.shape[1]))
-    return torch.cat(list(map(run, *(x.split(size, 1) for x in (q, buckets[0], layout.end)))), 1)
+    The ops take their queries for the last tokens, but a static cache ends with spare room. A lone
+    query sees the same keys wherever it stands. Several need their own keys again, at the back.
+    """
+    ranks, tokens = layout.ranks(), layout.end.shape[1]
+    if tokens == 1:
+        return [*cached, ranks]
+    earlier = ranks.where(ranks < layout.counts[:, -tokens - 1, None], -1)
+    pairs = zip([*cached, earlier], [*own, layout.end - 1], strict=True)
+    return [torch.cat(pair, 1) for pair in pairs]
 
 
 class _Bucketed(Method):
@@ -66,17 +58,17 @@ class _Bucketed(Method):
     @classmethod
     def attend(cls, layer: Any, x: Tensor, rope: Any, step: Step, cache: Any) -> Tensor:
         (q, k, v), layout = project(layer, x, rope), step.layout
-        k, v = with_cached(k, v, layout, cache, layer.layer_idx)
+        cached = with_cached(k, v, layout, cache, layer.layer_idx)
         positions = of_keys = layout.end - layout.first - 1
         if layout.continues:
-            k, v = layout.by_rank(k), layout.by_rank(v)
-            of_keys = torch.arange(k.shape[1], device=k.device).expand(len(k), -1)
+            k, v, of_keys = _ending_with_own(cached, [k, v], layout)
         buckets = [
             cls.buckets(layer, q, positions, False, cache is not None),
             cls.buckets(layer, k, of_keys, True, cache is not None),
         ]
         if layout.continues:
-            out = _on_a_cache(layer, q, k, v, buckets, layout)
+            k_bucket = buckets[1].where(of_keys[..., None] >= 0, -1)
+            out = hash_sparse_attn(q, k, v, buckets[0], k_bucket, scale=layer.scaling)
         else:
             out = _on_own_keys(layer, q, k, v, buckets, layout, layer.num_buckets)
         return layer.o_proj(out.flatten(2))
@@ -120,7 +112,8 @@ class Drop(_Bucketed):
             draws = torch.randint(_PRIME, x.shape[:3], device=x.device)
         else:  # saved models depend on this hash, so a change to it needs a new format version
             head = torch.arange(x.shape[2], device=x.device)
-            draws = positions[..., None] + 1
+            # The mask changes no value. It keeps Inductor from doing all this in its int32 indices.
+            draws = (positions[..., None] + 1) & _PRIME
             for salt in (head, 2 * layer.layer_idx + is_key, 0):
                 draws = ((draws + 1_000_003) * 48_271 + salt) % _PRIME
                 draws = draws * draws % _PRIME
