@@ -112,7 +112,7 @@ class Drop(_Bucketed):
             draws = torch.randint(_PRIME, x.shape[:3], device=x.device)
         else:  # saved models depend on this hash, so a change to it needs a new format version
             head = torch.arange(x.shape[2], device=x.device)
-            # The mask changes no value. It keeps Inductor from doing all this in its int32 indices.
+            # The `&` changes no value. It keeps Inductor from doing all this in its int32 indices.
             draws = (positions[..., None] + 1) & _PRIME
             for salt in (head, 2 * layer.layer_idx + is_key, 0):
                 draws = ((draws + 1_000_003) * 48_271 + salt) % _PRIME
