@@ -26,10 +26,11 @@ from .._shared.triton_tools.softmax import LOG2_E
 from . import memory
 from .chain import Schedule, Turns, take_ticket, tile_in_turn
 from .config import tilings_for
+from .holding import finish_holding, read_held, start_input, start_result
 from .inverse import invert, solve
 from .memory import Rows, by_head, fetch_input, fetch_result, is_real, store_result
 from .primitives import gates
-from .products import diagonal_places, pair_products, product, row_products
+from .products import diagonal_places, pair_products, product
 from .statistics import lse_at, statistics_of
 
 
@@ -111,21 +112,22 @@ def backward_keys_kernel(
         return
 
     # All the loads go first, so that they wait together. Tiles are [rows, width].
-    keys, u = fetch_input(k, rows, ratio, TILING), fetch_result(u_ptr, rows, TILING)
+    keys, u = start_input(k, rows, ratio, TILING), fetch_result(u_ptr, rows, TILING)
     lse = tl.load(by_head(lse_ptr, rows, TILING), is_real(rows, TILING), 0.0)
     grad_k, grad_v = flash.zeros(TILING), flash.zeros(TILING)
     if SOLVE:
-        queries, upstream = fetch_input(q, rows, 1, TILING), fetch_input(grad_out, rows, 1, TILING)
+        queries, upstream = start_input(q, rows, 1, TILING), fetch_input(grad_out, rows, 1, TILING)
         a, beta = fetch_result(a_ptr, rows, TILING), memory.load_beta(beta_ptr, rows, TILING)
         gate, rest = gates(
             tl.load(by_head(gate_logit_ptr, rows, TILING), is_real(rows, TILING), 0.0)
         )
         grad_logit = along(0, tl.sum(upstream * (u.to(tl.float32) - a), 1), grad_v, TILING)
         grad_logit *= gate * rest
-    keys, u = flash.hold(keys, TILING), flash.hold(u, TILING)
+    u = flash.hold(u, TILING)
+    finish_holding(TILING)
 
     if SOLVE:
-        p = _own_probabilities(keys, flash.hold(queries, TILING), lse, rows, log2_scale, TILING)
+        p = _own_probabilities(keys, queries, lse, rows, log2_scale, TILING)
         key, query = diagonal_places(TILING)
         weights = p * along(1, rest, p, TILING)[None, :]
         weights = tl.where(key == query, along(0, gate, p, TILING)[:, None], weights).to(dtype)
@@ -156,29 +158,33 @@ def backward_keys_kernel(
         )
         done = ready
 
+    if GRAD_K:
+        queries = start_input(q, rows, 1, TILING)
     own, real = statistics_of(statistics_ptr, rows, padded, TILING), is_real(rows, TILING)
     lse = tl.load(by_head(lse_ptr, rows, TILING), real, 0.0)
     if SOLVE:
-        upstream, a = fetch_input(grad_out, rows, 1, TILING), fetch_result(a_ptr, rows, TILING)
+        upstream, a = start_input(grad_out, rows, 1, TILING), start_result(a_ptr, rows, TILING)
         grad_v = tl.where(real[:, None], grad_v, 0.0)  # a row of zeros has scores that may overflow
         grad_v = solve(correction, grad_v, dtype, TILING)
-        grad_a = (rest[:, None] * flash.arrive(upstream, TILING) - beta[:, None] * grad_v).to(dtype)
+        finish_holding(TILING)
+        a = read_held(a, TILING)
+        grad_beta = -tl.sum(grad_v * a, 1)
+        store_result(grad_v_ptr, rows, grad_v, TILING)  # after `publish`, the kernel would spill
+        grad_a = (rest[:, None] * read_held(upstream, TILING) - beta[:, None] * grad_v).to(dtype)
         store_result(grad_a_ptr, rows, grad_a, TILING)
-        delta = row_products(grad_a, a, TILING) + grad_logit
+        delta = tl.sum(grad_a.to(tl.float32) * a, 1) + grad_logit
         tl.store(own.lse, lse, real)
         tl.store(own.delta, delta, real)
         tl.store(own.grad_logit, grad_logit, real)
         publish(progress_ptr)
-        a = flash.arrive(fetch_result(a_ptr, rows, TILING), TILING)  # again, or it would spill
-        tl.store(memory.by_token(grad_beta_ptr, rows, 1, TILING), -tl.sum(grad_v * a, 1), real)
-        store_result(grad_v_ptr, rows, grad_v, TILING)
+        tl.store(memory.by_token(grad_beta_ptr, rows, 1, TILING), grad_beta, real)
     else:
+        grad_a = fetch_result(grad_a_ptr, rows, TILING)
         delta, grad_logit = tl.load(own.delta, real, 0.0), tl.load(own.grad_logit, real, 0.0)
+        finish_holding(TILING)
 
     if GRAD_K:
-        queries, grad_a = fetch_input(q, rows, 1, TILING), fetch_result(grad_a_ptr, rows, TILING)
         grad_p = pair_products(u, flash.hold(grad_a, TILING), TILING)  # [keys, queries]
-        queries = flash.hold(queries, TILING)
         p = _own_probabilities(keys, queries, lse, rows, log2_scale, TILING)
         grad_scores = p * (grad_p - along(1, delta, p, TILING)[None, :])
         key, query = diagonal_places(TILING)

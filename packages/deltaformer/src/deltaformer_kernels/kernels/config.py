@@ -58,6 +58,14 @@ PORTABLE = {
 }
 
 
+def has_room_for_keys(tiling: Tiling) -> bool:
+    """Whether the forward's last two tiles of keys can wait in shared memory during its loop.
+
+    Wider ones do not fit, and with narrower ones fewer programs would share a multiprocessor.
+    """
+    return tiling.gluon and tiling.width == 128
+
+
 def decode_programs(dim: int) -> int:
     """The decoding programs that a multiprocessor holds. More would only lengthen the merge."""
     return 2 if padded_dim(dim) == 64 else 1

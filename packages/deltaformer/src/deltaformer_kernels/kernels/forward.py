@@ -8,6 +8,7 @@ then lie between one tile's u and the next's.
 """
 
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -19,11 +20,19 @@ from .._shared.triton_tools.counters import publish, wait_for
 from .._shared.triton_tools.softmax import LOG2_E, softmax_step
 from . import memory
 from .chain import Schedule, Turns, take_ticket
-from .config import tilings_for
+from .config import has_room_for_keys, tilings_for
+from .holding import finish_holding, read_held, start_input, start_result
 from .inverse import invert, solve
-from .memory import Rows, by_head, fetch_input, fetch_result, is_real, previous, store_result
+from .memory import Rows, by_head, is_real, previous, store_result
 from .primitives import finish_softmax, gates
 from .products import pair_products, product
+
+
+@triton.jit
+def _start_keys(k: View, rows: Rows, ratio: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
+    """Start holding the previous tile's keys, and the tile's own."""
+    k_previous = start_input(k, previous(rows, TILING), ratio, TILING)
+    return k_previous, start_input(k, rows, ratio, TILING)
 
 
 @flash.Kernel
@@ -51,6 +60,7 @@ def forward_kernel(
     keep_a: tl.int32,
     log2_scale: tl.tensor,
     COPY_ENGINE: tl.constexpr,
+    EARLY_KEYS: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
     turns = Turns(tiles_ptr, whole_rows, interleave, together, tokens, heads)
@@ -69,8 +79,10 @@ def forward_kernel(
     if rows.first >= tile.length:
         return
 
-    queries, beta = fetch_input(q, rows, 1, TILING), memory.load_beta(beta_ptr, rows, TILING)
-    queries = flash.hold(queries, TILING)  # [rows, width]
+    queries = start_input(q, rows, 1, TILING)  # [rows, width]
+    beta = memory.load_beta(beta_ptr, rows, TILING)
+    if EARLY_KEYS:
+        k_previous, k_own = _start_keys(k, rows, ratio, TILING)
 
     # All tiles but the previous one, in runs of as many as are published.
     keys = flash.Keys((k_desc,), u_desc, tile.batch, head // ratio, head)
@@ -79,15 +91,16 @@ def forward_kernel(
         ready = tl.minimum(wait_for(progress_ptr, done + 1, COPY_ENGINE), tile.index - 1)
         steps = (ready - done) * (TILING.rows // TILING.step)
         walk = flash.run(tile.start + done * TILING.rows, steps, TILING)
+        finish_holding(TILING)
         softmax = flash.accumulate(softmax, (queries,), keys, walk, log2_scale, TILING)
         done = ready
     softmax = flash.close_softmax(softmax, TILING)
     walk = flash.run(tile.start, done * (TILING.rows // TILING.step), TILING)
     a, row_max, row_sum = flash.mend(softmax, (queries,), keys, walk, log2_scale, TILING)
 
-    k_own = fetch_input(k, rows, ratio, TILING)
-    k_previous = fetch_input(k, previous(rows, TILING), ratio, TILING)
-    k_own, k_previous = flash.hold(k_own, TILING), flash.hold(k_previous, TILING)
+    if not EARLY_KEYS:
+        k_previous, k_own = _start_keys(k, rows, ratio, TILING)
+    finish_holding(TILING)
     products = pair_products(queries, k_previous, TILING)  # [rows, rows]
     products = tl.where(tile.index > 0, products, -float("inf"))
     row_max, row_sum = along(0, row_max, products, TILING), along(0, row_sum, products, TILING)
@@ -102,12 +115,15 @@ def forward_kernel(
     gate_logit = along(0, tl.where(gated != 0, gate_logit, float("inf")), a, TILING)
     tl.store(by_head(lse_ptr, rows, TILING), along(0, lse, a, TILING), is_real(rows, TILING))
     tl.store(by_head(gate_logit_ptr, rows, TILING), gate_logit, is_real(rows, TILING))
-    correction = invert(strict, dtype, TILING)  # [rows, rows]
-    values, correction = fetch_input(v, rows, ratio, TILING), flash.hold(correction, TILING)
-    a, values = a * along(0, fade, a, TILING)[:, None], flash.arrive(values, TILING)
+    values = start_input(v, rows, ratio, TILING)
+    correction = flash.hold(invert(strict, dtype, TILING), TILING)  # [rows, rows]
+    finish_holding(TILING)
+    a, values = a * along(0, fade, a, TILING)[:, None], read_held(values, TILING)
 
     wait_for(progress_ptr, tile.index, False)
-    a = product(p_previous, fetch_result(u_ptr, previous(rows, TILING), TILING), a, TILING)
+    u_previous = start_result(u_ptr, previous(rows, TILING), TILING)
+    finish_holding(TILING)
+    a = product(p_previous, u_previous, a, TILING)
     a *= along(0, norm, a, TILING)[:, None]
     u = solve(correction, values - beta[:, None] * a, dtype, TILING).to(dtype)
     store_result(u_ptr, rows, u, TILING)
@@ -159,5 +175,6 @@ def forward(
         keep_a=int(keep_a),
         log2_scale=scale * LOG2_E,
         COPY_ENGINE=architecture() >= 90,
+        EARLY_KEYS=has_room_for_keys(tiling),
     )
     return out, u, a, lse, gate_logit

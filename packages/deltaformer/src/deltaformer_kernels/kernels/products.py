@@ -6,8 +6,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from .._shared.flash import along, ring
+from .._shared.flash import ring
 from .._shared.flash.registers import laid_out, product_layout
+
+
+@triton.jit
+def afresh(numbers: tl.tensor) -> tl.tensor:
+    """As in `flash.rows`: what follows from these is worked out anew, not kept in registers."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [numbers], tl.int32, False, 1)
 
 
 @triton.jit
@@ -15,8 +21,7 @@ def places(ROWS: tl.constexpr, COLUMNS: tl.constexpr, TILING: tl.constexpr) -> t
     """Number a tile's rows, as `[ROWS,1]`, and its columns, as `[1,COLUMNS]`."""
     if TILING.gluon:
         layout: tl.constexpr = product_layout(COLUMNS, TILING.warps)
-        rows = gl.arange(0, ROWS, gl.SliceLayout(1, layout))
-        rows = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [rows], tl.int32, False, 1)
+        rows = afresh(gl.arange(0, ROWS, gl.SliceLayout(1, layout)))
         return rows[:, None], gl.arange(0, COLUMNS, gl.SliceLayout(0, layout))[None, :]
     else:
         return tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
@@ -77,13 +82,3 @@ def pair_products(a: tl.tensor, b: tl.tensor, TILING: tl.constexpr) -> tl.tensor
         return warpgroup_mma(a.index(0), b.index(0).permute([1, 0]), total, use_acc=False)
     else:
         return tl.dot(a, b.T)
-
-
-@triton.jit
-def row_products(a: tl.tensor, b: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
-    """Each row's a·b in fp32, for b from `flash.fetch`."""
-    if TILING.gluon:
-        sums = tl.sum(gl.convert_layout(a, b.type.layout).to(tl.float32) * b, 1)
-        return along(0, sums, a, TILING)
-    else:
-        return tl.sum(a.to(tl.float32) * b, 1)
