@@ -31,6 +31,7 @@ class Plan:
     """How a decoder is run. It is the decoder's `attn_kernels`. Subclasses hold what differs."""
 
     hides_mask = not COUNTS_TOKENS  # whether the stock decoder would build a `[T,S]` mask
+    needs_ranks = False  # whether its layers leave a cache's keys in their places
     loss_factor: float | None = None  # what a trainer multiplies a batch's mean loss by, if known
 
     def __init__(self, first_layer: int = 0, covered: int = 0) -> None:
@@ -138,6 +139,8 @@ def _step(decoder: Any, call: Call, report: _Report) -> Step:
     if isinstance(mask, Tensor) and not (continues or torch.compiler.is_compiling()):
         padded = not mask.all()  # one wait for the device saves every layer a gather
     layout = layout_of(call, counts, x.shape[1], padded, continues)
+    if continues and plan.needs_ranks:
+        layout = layout.with_ranks()
     plan.check(call, layout, cache)
 
     if layout.offsets is not None and cache is not None:

@@ -26,16 +26,16 @@ class Layout(NamedTuple):
     offsets: Tensor | None  # of the sequences in the rows laid end to end, if any row has several
     longest: int  # no sequence is longer
     continues: bool  # whether the keys come from the cache, and not from this call alone
+    ranks: Tensor | None = None  # [B,S], of each place, and -1 for padding and spare room
 
     @property
     def kept(self) -> Tensor:
         return self.end > 0
 
-    def ranks(self) -> Tensor:
-        """`[B,S]`: the rank of each place in the cache, and -1 for padding and spare room."""
+    def with_ranks(self) -> "Layout":
         columns = torch.arange(self.counts.shape[1], device=self.counts.device)
         before = self.counts.gather(1, (columns - self.counts[:, :1]).clamp(max=len(columns) - 1))
-        return before[:, :-1].where(before.diff() > 0, -1)
+        return self._replace(ranks=before[:, :-1].where(before.diff() > 0, -1))
 
     def by_rank(self, x: Tensor) -> Tensor:
         """Move each row's kept tokens to the front of `[B,S,...]`."""

@@ -41,7 +41,8 @@ def _ending_with_own(cached: list[Tensor], own: list[Tensor], layout: Layout) ->
     The ops take their queries for the last tokens, but a static cache ends with spare room. A lone
     query sees the same keys wherever it stands. Several need their own keys again, at the back.
     """
-    ranks, tokens = layout.ranks(), layout.end.shape[1]
+    ranks, tokens = layout.ranks, layout.end.shape[1]
+    assert ranks is not None
     if tokens == 1:
         return [*cached, ranks]
     earlier = ranks.where(ranks < layout.counts[:, -tokens - 1, None], -1)
@@ -50,6 +51,8 @@ def _ending_with_own(cached: list[Tensor], own: list[Tensor], layout: Layout) ->
 
 
 class _Bucketed(Method):
+    needs_ranks = True
+
     @staticmethod
     def buckets(layer: Any, x: Tensor, positions: Tensor, is_key: bool, cached: bool) -> Tensor:
         """int32 `[B,T,heads]`, for q or k at these positions in their sequences."""

@@ -169,7 +169,7 @@ def backward_keys_kernel(
         finish_holding(TILING)
         a = read_held(a, TILING)
         grad_beta = -tl.sum(grad_v * a, 1)
-        store_result(grad_v_ptr, rows, grad_v, TILING)  # after `publish`, the kernel would spill
+        store_result(grad_v_ptr, rows, grad_v, TILING)  # after `publish`, it would spill more
         grad_a = (rest[:, None] * read_held(upstream, TILING) - beta[:, None] * grad_v).to(dtype)
         store_result(grad_a_ptr, rows, grad_a, TILING)
         delta = tl.sum(grad_a.to(tl.float32) * a, 1) + grad_logit
