@@ -9,7 +9,13 @@ from hypothesis import strategies as st
 
 from deltaformer_kernels import deltaformer_attn, deltaformer_values, reference
 from deltaformer_kernels._shared.accuracy import assert_accurate
-from deltaformer_kernels._shared.dev.testing import output_and_gradients
+from deltaformer_kernels._shared.dev.testing import (
+    GARBAGE,
+    SHARP,
+    fill_with_garbage,
+    output_and_gradients,
+    sharpen,
+)
 from deltaformer_kernels.testing import assert_matches_definition, make_inputs
 
 pytestmark = pytest.mark.interpreted
@@ -57,6 +63,14 @@ def test_attention_to_the_previous_token(make):
     """With P a shift and β = 1, a tile's inverse is dense and its entries do not decay."""
     (q, k, v, beta), grad_out = make(1, 200, 2, 64, beta_range=(1, 1))
     assert_matches_definition([q + 1.5 * k.roll(1, 1), k, v, beta], grad_out)
+
+
+@pytest.mark.parametrize("pattern", SHARP)
+@pytest.mark.parametrize("values", [False, True])
+def test_sharp_heads(make, pattern, values):
+    inputs, grad_out = make(1, 330, 1, 64)
+    sharpen(*inputs[:2], pattern)
+    assert_matches_definition(inputs, grad_out, values=values)
 
 
 def test_key_key_variant(make):
@@ -111,8 +125,8 @@ def test_ragged_packing(make, device, offset_dtype, on_cpu):
         assert not x[:, 400:].any()
 
 
-@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-def test_ragged_neighbours_cannot_poison_a_sequence(make, poison):
+@pytest.mark.parametrize("garbage", GARBAGE)
+def test_ragged_neighbours_cannot_poison_a_sequence(make, garbage):
     inputs, grad_out = make(1, 260, 2, 64)
 
     def middle():
@@ -124,7 +138,7 @@ def test_ragged_neighbours_cannot_poison_a_sequence(make, poison):
 
     clean = middle()
     for x in (*inputs, grad_out):
-        x[:, :50] = x[:, 200:] = poison
+        fill_with_garbage(x, (0, [*range(50), *range(200, 260)]), garbage)
     assert_identical(middle(), clean)
 
 

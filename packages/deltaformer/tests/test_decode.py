@@ -7,11 +7,13 @@ from deltaformer_kernels import DeltaFormerCache, deltaformer_decode, reference
 from deltaformer_kernels._shared.accuracy import assert_accurate
 from deltaformer_kernels._shared.dev.testing import (
     HUGE,
+    SHARP,
     assert_is_mean,
     capture,
     huge_like,
     nan_filled_buffers,
     no_host_sync,
+    sharpen,
 )
 from deltaformer_kernels.testing import by_definition, make_inputs
 
@@ -38,6 +40,14 @@ def test_steps(device, dtype, steps, capacity):
     cache = DeltaFormerCache(capacity)
     assert_equals_full_forward(in_steps(inputs, steps, cache), inputs)
     assert cache.layers[0].lengths.tolist() == [sum(steps)] * 2
+
+
+@pytest.mark.interpreted
+@pytest.mark.parametrize("pattern", SHARP)
+def test_sharp_heads(device, dtype, pattern):
+    inputs, _ = make_inputs(1, 300, 2, 64, dtype=dtype, device=device)
+    sharpen(*inputs[:2], pattern)
+    assert_equals_full_forward(in_steps(inputs, [260, 1, 39], DeltaFormerCache()), inputs)
 
 
 @pytest.mark.interpreted

@@ -9,7 +9,13 @@ import torch
 
 from deltaformer_kernels import DeltaFormerCache, deltaformer_attn, deltaformer_decode, reference
 from deltaformer_kernels._shared.accuracy import assert_accurate
-from deltaformer_kernels._shared.dev.testing import acting_as, output_and_gradients, subprocess_env
+from deltaformer_kernels._shared.dev.testing import (
+    SHARP,
+    acting_as,
+    output_and_gradients,
+    sharpen,
+    subprocess_env,
+)
 from deltaformer_kernels.testing import assert_matches_definition, make_inputs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("release_memory")]
@@ -54,12 +60,12 @@ def test_repeats_are_identical_and_heads_independent(shape):
     assert_identical([x[last] for x in expected[0]], alone)
 
 
-@pytest.mark.parametrize(("rise", "dim"), [(30, 64), (70, 64), (200, 64), (200, 96)])
-def test_scores_that_rise_far_above_the_first_tiles(rise, dim):
-    """The forward keeps its first shift, and takes the walk again if that is too low."""
-    (q, k, v, beta), grad_out = make(1, 900, 2, dim)
-    q[..., 0], q[:, ::2, :, 0], k[..., 0], k[:, 200:400, :, 0] = 0, 8, 0, rise
-    assert_matches_definition([q, k, v, beta], grad_out)
+@pytest.mark.parametrize("pattern", SHARP)
+@pytest.mark.parametrize("dim", [64, 96, 128])
+def test_sharp_heads(dim, pattern):
+    inputs, grad_out = make(1, 1100, 2, dim)
+    sharpen(*inputs[:2], pattern)
+    assert_matches_definition(inputs, grad_out)
 
 
 def test_many_packed_sequences():

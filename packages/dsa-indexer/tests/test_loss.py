@@ -1,6 +1,7 @@
 """The losses and their gradients, on the CPU path and on the GPU."""
 
 import math
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -13,8 +14,13 @@ from dsa_indexer_kernels import (
     indexer_topk,
     reference,
 )
-from dsa_indexer_kernels._shared.accuracy import assert_accurate
-from dsa_indexer_kernels._shared.dev.testing import output_and_gradients
+from dsa_indexer_kernels._shared.accuracy import assert_accurate, get_err_ratio
+from dsa_indexer_kernels._shared.dev.testing import (
+    GARBAGE,
+    deterministic,
+    fill_with_garbage,
+    output_and_gradients,
+)
 from dsa_indexer_kernels._shared.offsets import key_rows, prepare_key_ranges
 from dsa_indexer_kernels.testing import assert_loss_matches_definition, make_inputs, random_target
 
@@ -79,6 +85,29 @@ def test_ragged_slots_are_ignored_wherever_they_stand(make):
     for result, expected in zip(results, clean, strict=True):
         torch.testing.assert_close(result[31:170], expected[31:170])
         assert not result[190:].any()
+
+
+@pytest.mark.parametrize("garbage", GARBAGE)
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kind", ["sparse", "ordered", "warm-up"])
+def test_garbage_stays_in_its_sequence(make, device, kind, half, garbage):
+    offsets = torch.tensor([0, 31, 101, 120])
+    inputs, indices, target, _ = make(130, 130, dtype=half, offsets=offsets)
+
+    def middle():
+        op = partial(indexer_kl_loss, indices=indices, target=target, offsets=offsets)
+        if kind == "warm-up":
+            op = partial(dense_indexer_kl_loss, target=target.__getitem__, offsets=offsets)
+        with deterministic() if kind == "ordered" else nullcontext():
+            grads = output_and_gradients(op, inputs, target.new_ones(()))[1:]
+        assert not any(x[120:].any() for x in grads)
+        return [x[31:101] for x in grads]
+
+    clean = middle()
+    for x in (inputs[1], inputs[2], inputs[0]):
+        fill_with_garbage(x, [*range(31), *range(101, 130)], garbage)
+        for result, expected in zip(middle(), clean, strict=True):
+            assert get_err_ratio(result, expected) < torch.finfo(half).eps
 
 
 def test_probabilities_that_underflowed(make):

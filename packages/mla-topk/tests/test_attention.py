@@ -10,7 +10,14 @@ from hypothesis import strategies as st
 
 from mla_topk_kernels import attention_target, dense_attention_target, reference, sparse_mla
 from mla_topk_kernels._shared.accuracy import assert_accurate
-from mla_topk_kernels._shared.dev.testing import HUGE, assert_is_mean
+from mla_topk_kernels._shared.dev.testing import (
+    GARBAGE,
+    HUGE,
+    SHARP,
+    assert_is_mean,
+    fill_with_garbage,
+    sharpen,
+)
 from mla_topk_kernels._shared.offsets import key_rows, prepare_key_ranges
 from mla_topk_kernels.testing import assert_matches_definition, make_inputs, results_of
 
@@ -94,13 +101,13 @@ def test_ragged_indices_are_ignored_wherever_they_stand(make, device, index_dtyp
     assert not any(results[name][40].any() for name in ("out", "grad_q", "target"))
 
 
-@pytest.mark.parametrize("on_cpu", [False, True])
-def test_ragged_packing_keeps_nan_out(make, device, on_cpu):
+@pytest.mark.parametrize(("on_cpu", "garbage"), [(True, "nan"), *((False, x) for x in GARBAGE)])
+def test_ragged_packing_keeps_garbage_out(make, device, on_cpu, garbage):
     x = make(200, 90)
     offsets = torch.tensor([0, 0, 30, 30, 170, 190], device="cpu" if on_cpu else device)
     clean = assert_matches_definition(x, offsets=offsets)
     for tensor in (x.q, x.kv, x.grad_out, x.grad_lse):
-        tensor[:30] = tensor[170:] = math.nan
+        fill_with_garbage(tensor, [*range(30), *range(170, 200)], garbage)
     dim_v = x.grad_out.shape[2]
     results = results_of(lambda q, kv: sparse_mla(q, kv, x.indices, offsets, dim_v=dim_v), x)
     results.append(attention_target(*x[:3], results[1], offsets))
@@ -192,3 +199,12 @@ def test_huge_equal_scores_give_the_mean(make, size):
     assert_is_mean(out[:, -1], kv[:, :dim_v], torch.ones(150, 150).tril())
     out = sparse_mla(q.fill_(size), kv.fill_(abs(size)), indices, dim_v=dim_v)[0]
     assert_is_mean(out[:, -1], kv[:, :dim_v], torch.ones(150, 150).tril())
+
+
+@pytest.mark.parametrize("pattern", SHARP)
+@pytest.mark.parametrize("heads", [16, 64])
+def test_sharp_heads(device, dtype, heads, pattern):
+    tokens = 400 if device == "cuda" else 70
+    x = make_inputs(tokens, heads, tokens, dtype=dtype, device=device)
+    sharpen(x.q, x.kv[:, None], pattern)
+    assert_matches_definition(x)

@@ -1,6 +1,7 @@
 """`topk_attn` and its target: the CPU path, the interpreted kernels and the GPU's."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -10,13 +11,17 @@ from hypothesis import strategies as st
 
 from mla_topk_kernels import attention_target, sparse_mla, topk_attn, topk_attn_target
 from mla_topk_kernels._shared.dev.testing import (
+    GARBAGE,
     HUGE,
+    SHARP,
     acting_as,
     assert_is_mean,
     assert_repeats,
     assert_replays,
     assert_same_but_for_rounding,
     deterministic,
+    fill_with_garbage,
+    sharpen,
 )
 from mla_topk_kernels.per_head import library
 from mla_topk_kernels.per_head.testing import assert_matches_definition, make_inputs, results_of
@@ -112,6 +117,30 @@ def test_nan_stays_in_its_sequence(device, dtype, spoilt):
     assert_same_but_for_rounding([t[3:9] for t in results], [t[3:9] for t in expected])
     assert not any(results[i][9:].any() for i in (0, 2, 3, 4, 5))
     assert results[2][1:3].isnan().all()
+
+
+@pytest.mark.usefixtures("path")
+@pytest.mark.parametrize("garbage", GARBAGE)
+@pytest.mark.parametrize("ordered", [False, True])
+def test_garbage_stays_in_its_sequence(device, dtype, garbage, ordered):
+    x, offsets = make_inputs(70, 2, 20, dtype=dtype, device=device), torch.tensor([0, 9, 40, 50])
+    with deterministic() if ordered else nullcontext():
+        expected = [t[9:40] for t in step(x, offsets=offsets)]
+        for tensor in (x.v, x.grad_out, x.grad_lse, x.k, x.q):
+            fill_with_garbage(tensor, [*range(9), *range(40, 70)], garbage)
+            results = step(x, offsets=offsets)
+            assert_same_but_for_rounding([t[9:40] for t in results], expected)
+            assert not any(results[i][50:].any() for i in (0, 2, 3, 4, 5))
+
+
+@pytest.mark.usefixtures("path")
+@pytest.mark.parametrize("pattern", SHARP)
+@pytest.mark.parametrize(("dim", "dim_v"), [(192, 128), (128, 128)])
+def test_sharp_heads(device, dtype, dim, dim_v, pattern):
+    tokens = 1100 if device == "cuda" else 150
+    x = make_inputs(tokens, 2, tokens * 3 // 4, dim, dim_v, dtype=dtype, device=device)
+    sharpen(x.q, x.k, pattern)
+    assert_matches_definition(x)
 
 
 @pytest.mark.usefixtures("path")

@@ -7,11 +7,13 @@ import torch
 
 from mosaic_kernels import attn_topk, mosaic_attn_func, mosaic_sparse_attn, reference
 from mosaic_kernels._shared.dev.testing import (
+    SHARP,
     acting_as,
     assert_repeats,
     assert_same_but_for_rounding,
     deterministic,
     output_and_gradients,
+    sharpen,
 )
 from mosaic_kernels.testing import (
     assert_mixture_matches_definition,
@@ -53,16 +55,12 @@ def test_gradients_repeat(dim, block_size):
     assert_repeats(lambda: output_and_gradients(op, inputs, grad_out))
 
 
-@pytest.mark.parametrize("rise", [30, 70, 200])
-def test_scores_that_rise_far_above_the_first_tiles(rise):
-    """The forward keeps its first shift, and takes the walk again if that is too low."""
-    inputs, grad_out = make_inputs(1, 512, 1, 64, **BF16)
-    (q, k, *_), indices = inputs, torch.arange(4, device="cuda").expand(1, 4, 1, 4)
-    q[..., 0], k[..., 0], k[:, 300:, :, 0] = 0, 0, rise
-    before = mosaic_sparse_attn(*inputs[:3], indices, 128)
-    q[:, ::2, :, 0] = 8
-    out = assert_sparse_matches_definition(inputs[:3], grad_out, indices, 128)[0]
-    assert torch.equal(out[:, 1::2], before[:, 1::2])
+@pytest.mark.parametrize("pattern", SHARP)
+@pytest.mark.parametrize("dim", [64, 128])
+def test_sharp_heads(dim, pattern):
+    inputs, grad_out = make_inputs(1, 1100, 2, dim, **BF16)
+    sharpen(*inputs[:2], pattern)
+    assert_sparse_matches_definition(inputs[:3], grad_out, random_blocks(inputs[1], 128, 6), 128)
     assert_mixture_matches_definition(inputs, grad_out, 512, 128, 2)
 
 

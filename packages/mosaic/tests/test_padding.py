@@ -15,9 +15,12 @@ from mosaic_kernels import (
     reference,
 )
 from mosaic_kernels._shared.dev.testing import (
+    GARBAGE,
     assert_op_accurate,
     assert_repeats,
+    assert_same_but_for_rounding,
     deterministic,
+    fill_with_garbage,
     output_and_gradients,
 )
 from mosaic_kernels.testing import make_inputs, random_blocks
@@ -82,6 +85,23 @@ def test_ragged_branches(device, dtype):
         dict(zip(("q", "k", "v", "weights"), inputs, strict=True)),
         grad_out,
     )
+
+
+@pytest.mark.parametrize("garbage", GARBAGE)
+@pytest.mark.parametrize("options", [None, (2, False), (0, False), (2, False, True), (2, True)])
+def test_garbage_in_padding_and_its_gradient_reaches_nothing(device, dtype, options, garbage):
+    inputs, grad_out = make_inputs(2, 300, 2, 64, kv_heads=1, dtype=dtype, device=device)
+    keep, indices = ragged_mask(300, device), random_blocks(inputs[1], 64, 3)
+
+    def op(*x):
+        if options is None:
+            return mosaic_sparse_attn(*x[:3], indices, 64, attention_mask=keep)
+        return mosaic_attn_func(*x, 100, 64, *options, attention_mask=keep)
+
+    clean = output_and_gradients(op, inputs, grad_out)
+    for x in (*inputs[:3], *inputs[3], grad_out):
+        fill_with_garbage(x, ~keep, garbage)
+    assert_same_but_for_rounding(output_and_gradients(op, inputs, grad_out), clean)
 
 
 @pytest.mark.parametrize("options", [(2, False), (0, False), (2, False, True), (2, True)])

@@ -8,10 +8,12 @@ from hypothesis import strategies as st
 from mosaic_kernels import mosaic_sparse_attn, reference
 from mosaic_kernels._shared.dev.testing import (
     HUGE,
+    SHARP,
     assert_is_mean,
     assert_op_accurate,
     huge_like,
     output_and_gradients,
+    sharpen,
 )
 from mosaic_kernels.testing import assert_sparse_matches_definition, make_inputs, random_blocks
 
@@ -141,3 +143,11 @@ def test_softcap(device, dtype):
     indices = random_blocks(inputs[1], 128, 2)
     out = assert_sparse_matches_definition(inputs, grad_out, indices, 128, softcap=1.0)[0]
     assert (out - mosaic_sparse_attn(*inputs[:3], indices, 128)).abs().max() > 0.1
+
+
+@pytest.mark.parametrize("pattern", SHARP)
+def test_sharp_heads(device, dtype, pattern):
+    inputs, grad_out = make_inputs(1, 256, 1, 64, dtype=dtype, device=device)
+    sharpen(*inputs[:2], pattern)
+    indices = torch.tensor([[0, 2], [0, 1], [1, 2], [3, 1]], device=device).view(1, 4, 1, 2)
+    assert_sparse_matches_definition(inputs, grad_out, indices, 64)

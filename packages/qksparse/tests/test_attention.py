@@ -7,12 +7,17 @@ from hypothesis import strategies as st
 
 from qksparse_kernels import hash_sparse_attn, library, qk_sparse_attn, reference
 from qksparse_kernels._shared.dev.testing import (
+    GARBAGE,
     HUGE,
+    SHARP,
     assert_is_mean,
     assert_op_accurate,
+    assert_same_but_for_rounding,
     deterministic,
+    fill_with_garbage,
     huge_like,
     output_and_gradients,
+    sharpen,
 )
 from qksparse_kernels.testing import (
     assert_matches_definition,
@@ -160,3 +165,39 @@ def test_ragged_gradients_in_order(device, dtype, kv_heads):
     options = {"cu_seqlens": torch.tensor([0, 90, 280]), "allow_self": False, "softcap": 3.0}
     with deterministic():
         assert_matches_definition(inputs, grad_out, random_buckets(inputs, 2, -1), **options)
+
+
+@pytest.mark.parametrize("pattern", SHARP)
+def test_sharp_heads(device, dtype, pattern):
+    inputs, grad_out = make_inputs(1, 300, 1, 64, dtype=dtype, device=device)
+    sharpen(*inputs[:2], pattern)
+    assert_matches_definition(inputs, grad_out, random_masks(inputs, 0))
+
+
+def test_a_dominant_key_gives_exactly_its_value(device, dtype):
+    (q, k, v), _ = make_inputs(1, 512, 1, 64, dtype=dtype, device=device)
+    sharpen(q, k, "late key 30")
+    out = qk_sparse_attn(q, k, v, *random_masks([q, k], 0))
+    assert torch.equal(out[0, 307:], v[0, 307].expand(205, -1, -1))
+
+
+@pytest.mark.parametrize("garbage", GARBAGE)
+@pytest.mark.parametrize("hashed", [False, True])
+def test_garbage_stays_in_its_sequence(device, dtype, hashed, garbage):
+    inputs, grad_out = make_inputs(1, 150, 2, 64, dtype=dtype, device=device)
+    op, labels = qk_sparse_attn, random_masks(inputs, 0.1)
+    if hashed:
+        op, labels = hash_sparse_attn, random_buckets(inputs, 2)
+
+    def middle():
+        offsets = torch.tensor([0, 20, 100, 130])
+        results = output_and_gradients(
+            lambda *x: op(*x, *labels, cu_seqlens=offsets), inputs, grad_out
+        )
+        assert not any(x[:, 130:].any() for x in results)
+        return [x[:, 20:100] for x in results]
+
+    clean = middle()
+    for x in (inputs[2], grad_out, *inputs[:2]):
+        fill_with_garbage(x, (0, [*range(20), *range(100, 150)]), garbage)
+        assert_same_but_for_rounding(middle(), clean)

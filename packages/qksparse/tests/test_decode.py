@@ -17,11 +17,13 @@ from qksparse_kernels import (
 from qksparse_kernels._shared.accuracy import assert_accurate
 from qksparse_kernels._shared.dev.testing import (
     HUGE,
+    SHARP,
     assert_is_mean,
     assert_op_accurate,
     capture,
     nan_filled_buffers,
     no_host_sync,
+    sharpen,
 )
 from qksparse_kernels.cache import LayerCache
 from qksparse_kernels.testing import make_inputs, random_buckets, random_masks
@@ -186,3 +188,13 @@ def test_a_step_replays_in_a_cuda_graph():
             buffer.copy_(x[:, token : token + 1])
         graph.replay()
     assert_is_the_end(outs[0], inputs, buckets)
+
+
+@interpreted
+@pytest.mark.parametrize("pattern", SHARP)
+def test_sharp_heads(device, dtype, pattern):
+    inputs, _ = make_inputs(1, 300, 2, 64, dtype=dtype, device=device)
+    (q, k, v), buckets = inputs, random_buckets(inputs, 1)
+    sharpen(q, k, pattern)
+    out = hash_sparse_attn(q[:, -2:], k, v, buckets[0][:, -2:], buckets[1])
+    assert_is_the_end(out, inputs, buckets)

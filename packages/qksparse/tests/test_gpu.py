@@ -5,11 +5,13 @@ import torch
 
 from qksparse_kernels import hash_sparse_attn, qk_sparse_attn, reference
 from qksparse_kernels._shared.dev.testing import (
+    SHARP,
     acting_as,
     assert_repeats,
     assert_same_but_for_rounding,
     deterministic,
     output_and_gradients,
+    sharpen,
 )
 from qksparse_kernels.testing import (
     assert_matches_definition,
@@ -54,6 +56,15 @@ def test_gradients_repeat(dim, card):
 def test_softcap_in_every_width(dim):
     inputs, grad_out = make_inputs(1, 3001, 3, dim, **BF16)
     assert_matches_definition(inputs, grad_out, random_masks(inputs, 0.3), softcap=1.5)
+
+
+@pytest.mark.parametrize("pattern", SHARP)
+@pytest.mark.parametrize("dim", [64, 128])
+def test_sharp_heads(dim, pattern):
+    inputs, grad_out = make_inputs(1, 1100, 3, dim, **BF16)
+    sharpen(*inputs[:2], pattern)
+    assert_matches_definition(inputs, grad_out, random_masks(inputs, 0))
+    assert_matches_definition(inputs, grad_out, random_buckets(inputs, 1))
 
 
 def test_many_packed_sequences():

@@ -118,7 +118,7 @@ def three_branches(
         out = out + weights[1] * compressed[0].repeat_interleave(block_size, 1)[:, :tokens]
     if block_indices is not None:
         out = out + weights[2] * attention(q, k, v, block_indices, block_size, scale)[0]
-    return out.to(q.dtype)
+    return without_padding(out.to(q.dtype), keep)
 
 
 def distinct_blocks(block_indices: Tensor) -> Tensor:

@@ -145,6 +145,38 @@ def assert_is_mean(out: Tensor, values: Tensor, visible: Tensor) -> None:
     assert error <= torch.finfo(out.dtype).eps, f"it is {error:.3g} off the mean of the values"
 
 
+SHARP = ["sink", "previous token", *(f"late key {lead}" for lead in (10, 15, 20, 30, 60))]
+"""The patterns of `sharpen`. Trained heads have them, and Gaussian inputs do not."""
+
+
+def sharpen(q: Tensor, k: Tensor, pattern: str) -> None:
+    """Let one key dominate each query's row, in place, at the default scale.
+
+    q is `[...,T,H,D]` and k is `[...,T,Hkv,D]`. A late key stands three fifths of the way along,
+    and its score leads the others by the number in its name.
+    """
+    (tokens, _, dim), ratio = q.shape[-3:], q.shape[-2] // k.shape[-2]
+    if pattern == "previous token":
+        q += 12 * dim**-0.5 * k.roll(1, -3).repeat_interleave(ratio, -2)
+        return
+    place, lead = (0, 10) if pattern == "sink" else (tokens * 3 // 5, int(pattern.split()[-1]))
+    q[..., 0], k[..., 0] = dim**0.5, 0
+    k[..., place, :, 0] = lead
+
+
+GARBAGE = ["nan", "inf", "largest", "random bits"]
+"""What `fill_with_garbage` writes. Padding may hold any of it, as `torch.empty` does."""
+
+
+def fill_with_garbage(x: Tensor, where: Any, kind: str) -> None:
+    """Overwrite `x[where]`."""
+    if kind == "random bits":
+        bits = torch.randint(256, (x.numel() * x.itemsize,), dtype=torch.uint8, device=x.device)
+        x[where] = bits.view(x.dtype).view(x.shape)[where]
+    else:
+        x[where] = torch.finfo(x.dtype).max / 2 if kind == "largest" else float(kind)
+
+
 def capture(step: Callable[[], object]) -> torch.cuda.CUDAGraph:
     """Capture `step` in a CUDA graph. Its kernels must have run, and so compiled, before."""
     graph = torch.cuda.CUDAGraph()

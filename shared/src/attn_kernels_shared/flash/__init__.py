@@ -24,7 +24,7 @@ from .config import (
     queries_tiling,
     streaming_rows,
 )
-from .forward import accumulate, attend, close_softmax, mend, open_softmax
+from .forward import accumulate, attend, close_softmax, open_softmax
 from .holes import has_holes, holed, holes_of
 from .keys import Keys
 from .launch import Kernel, describe, describe_statistics, describe_tail
@@ -79,7 +79,6 @@ __all__ = [
     "listed",
     "load_statistics",
     "locate_queries",
-    "mend",
     "nan_where_spoilt",
     "open_softmax",
     "padded_tokens",

@@ -73,7 +73,7 @@ def _probabilities(
     scoring: Scoring,
     TILING: tl.constexpr,
 ) -> tl.tensor:
-    """A `Marked` walk's deltas are finite, so only p needs its mask, which most tiles have."""
+    """A bit mask is applied at once, which frees the registers that hold its words."""
     p = tl.exp2(score(products, scoring) * log2_scale - lse[None, :])  # [keys, queries]
     if TILING.marked:
         p = zero_masked(p, mask, TILING)
@@ -92,7 +92,9 @@ def _softmax_gradient(
     TILING: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     grad_scores = p * (grad_p - delta[None, :]) * score_slope(products, scoring)
-    if not TILING.marked:
+    if TILING.marked:  # a masked pair's grad_p may have overflowed
+        grad_scores = tl.where(p == 0, 0.0, grad_scores)
+    else:
         if TILING.gluon and TILING.ordered:  # halves the mask's cost, but slows a loop that adds
             p, grad_scores = p.to(dtype), grad_scores.to(dtype)
         if needs_mask(mask, TILING):

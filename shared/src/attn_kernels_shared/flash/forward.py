@@ -1,9 +1,7 @@
 """The forward loop: a block of queries attends to the key tiles of a walk, under one softmax.
 
-In Gluon, the first pass has no guard against huge scores. In bf16, which has fp32's range, it also
-keeps no running maximum: a row's shift is its maximum in the first tile where it has a key. That
-saves two fifths of a step's arithmetic. If later scores exceed the shift by about 44, or are huge,
-`mend` takes the walk again, with the guard and a running maximum.
+It is one pass with a running maximum, so its time does not depend on the scores, and a key that
+dominates its row has a weight of exactly 1.
 """
 
 import triton
@@ -13,14 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma_wait
 
 from ..references.score import Scoring
-from ..triton_tools.softmax import (
-    LN_2,
-    NO_SCORE,
-    exponent,
-    needed_guard,
-    normalise,
-    softmax_step,
-)
+from ..triton_tools.softmax import LN_2, NO_SCORE, exponentiate, normalise, softmax_step
 from . import pieces, ring
 from .keys import Keys, allocate_keys, load_keys, open_keys, refill_keys
 from .mask import apply_mask, fetch_mask, needs_mask
@@ -40,14 +31,11 @@ def attend(
     log2_scale: tl.tensor,
     TILING: tl.constexpr,
     softcap: tl.tensor = None,
-    ONE_PASS: tl.constexpr = False,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Return the fp32 output and lse, for q from `fetch`.
 
     If the tiling has a tail, q and `k_desc` are pairs. v must be finite even where it is masked,
     unless the walk is `Marked` and says that it is spoilt.
-
-    `ONE_PASS` is for a kernel that has no registers to spare for `mend`.
     """
     if TILING.tail_dim == 0:
         q, k_desc = (q,), (k_desc,)
@@ -57,13 +45,10 @@ def attend(
         stages = open_keys(allocate_keys(keys, TILING), keys, walk, TILING)
         q = [ring.own(part) for part in q]
         ring.publish()
-        softmax = _in_gluon(softmax, q, stages, keys, walk, log2_scale, scoring, TILING, ONE_PASS)
+        softmax = _in_gluon(softmax, q, stages, keys, walk, log2_scale, scoring, TILING)
     else:
         softmax = _in_triton(softmax, q, keys, walk, log2_scale, scoring, TILING)
-    softmax = close_softmax(softmax, TILING)
-    if not ONE_PASS:
-        softmax = mend(softmax, q, keys, walk, log2_scale, TILING, softcap)
-    total, row_max, row_sum = softmax
+    total, row_max, row_sum = close_softmax(softmax, TILING)
     return normalise(total, log2_scale, row_max, row_sum)
 
 
@@ -78,45 +63,15 @@ def accumulate(
 ) -> tl.tuple:
     """`attend`'s loop alone: carry a softmax on over a walk, for q's parts from `hold`.
 
-    Cutting a walk into several changes no bit of the result. `mend` must follow the last.
+    Cutting a walk into several changes no bit of the result.
     """
     scoring = Scoring(log2_scale * LN_2, None)
     if TILING.gluon:
         stages = open_keys(allocate_keys(keys, TILING), keys, walk, TILING)
         ring.publish()
-        return _in_gluon(softmax, q, stages, keys, walk, log2_scale, scoring, TILING, False)
+        return _in_gluon(softmax, q, stages, keys, walk, log2_scale, scoring, TILING)
     else:
         return _in_triton(softmax, q, keys, walk, log2_scale, scoring, TILING)
-
-
-@triton.jit
-def mend(
-    closed: tl.tuple,
-    q: tl.tuple,
-    keys: Keys,
-    walk: AnyWalk,
-    log2_scale: tl.tensor,
-    TILING: tl.constexpr,
-    softcap: tl.tensor = None,
-) -> tl.tuple:
-    """Take the walk again if a row of `close_softmax` needs it. The others keep their bits."""
-    if TILING.gluon:
-        failed = needed_guard(closed[0], log2_scale, closed[1], closed[2])
-        if tl.max(failed.to(tl.int32)) > 0:
-            total, row_max, sums = open_softmax(TILING)
-            pinned = None
-            if keys.v_desc.dtype == tl.bfloat16:
-                pinned = gl.convert_layout(~failed, row_max.type.layout)
-                shift = gl.convert_layout(closed[1], row_max.type.layout)
-                row_max = tl.where(pinned, shift, row_max)
-            stages = open_keys(allocate_keys(keys, TILING), keys, walk, TILING)
-            ring.publish()
-            again, scoring = (total, row_max, sums), Scoring(log2_scale * LN_2, softcap)
-            again = _in_gluon(
-                again, q, stages, keys, walk, log2_scale, scoring, TILING, True, pinned
-            )
-            closed = close_softmax(again, TILING)
-    return closed
 
 
 @triton.jit
@@ -145,7 +100,7 @@ def close_softmax(softmax: tl.tuple, TILING: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _mended(k: tl.tensor, v: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def _move_nan_to_keys(k: tl.tensor, v: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Move NaN from values, which a masked pair multiplies by zero, to keys, which it drops."""
     return (k + nan_where_spoilt(v)[:, None]).to(k.dtype), finite(v)
 
@@ -167,7 +122,7 @@ def _in_triton(
         parts, v = load_keys(keys, first, TILING)
         k = parts[0]  # [keys, width]
         if TILING.marked:
-            k, v = _mended(k, v)
+            k, v = _move_nan_to_keys(k, v)
         products = tl.dot(q[0], k.T)  # [queries, keys]
         if TILING.tail_dim:
             products = tl.dot(q[1], parts[1].T, products)
@@ -195,8 +150,6 @@ def _in_gluon(
     log2_scale: tl.tensor,
     scoring: Scoring,
     TILING: tl.constexpr,
-    GUARD: tl.constexpr,
-    pinned: tl.tensor = None,  # the rows whose `row_max` is not to be raised
 ) -> tl.tuple:
     total, row_max, sums = softmax  # [queries, value width], [queries], [queries, 4]
     pairs: tl.constexpr = product_layout(TILING.step, TILING.warps)
@@ -204,8 +157,6 @@ def _in_gluon(
     sum_rows: tl.constexpr = gl.SliceLayout(1, sums.type.layout)
     all_k, all_v, filled = stages
     queries, totals = [room.index(0) for room in q], pieces.cut(total, VALUES)
-    SETTLES: tl.constexpr = not GUARD and keys.v_desc.dtype == tl.bfloat16
-    unsettled = True
     for step in range(walk.steps):
         first = position(walk, step, TILING)
         ahead = position(walk, step + TILING.stages - 1, TILING)
@@ -215,9 +166,9 @@ def _in_gluon(
         v = ring.tile_in(all_v, stage)
         if TILING.marked:  # noqa: SIM102 (the outer condition is decided when compiling)
             if walk.spoilt:
-                mended_k, mended_v = _mended(ring.read(k[0]), ring.read(v))
-                k[0].store(mended_k)
-                v.store(mended_v)
+                new_k, new_v = _move_nan_to_keys(ring.read(k[0]), ring.read(v))
+                k[0].store(new_k)
+                v.store(new_v)
                 ring.publish()
         products = ring.start_product(queries, k, pairs, TILING.dim)  # [queries, keys]
         refill_keys(stages, keys, walk, step, ahead, TILING)
@@ -225,19 +176,9 @@ def _in_gluon(
         if needs_mask(mask, TILING):
             scores = apply_mask(scores, -float("inf"), mask, TILING)
 
-        if SETTLES:
-            if unsettled:  # a row without a shift has nothing to rescale
-                row_max = tl.where(row_max == NO_SCORE, tl.max(scores, 1), row_max)
-                row_max = tl.maximum(row_max, NO_SCORE)
-                unsettled = tl.min(row_max) == NO_SCORE
-        else:
-            new_max = tl.maximum(row_max, tl.max(scores, 1))
-            if pinned is not None:
-                new_max = tl.where(pinned, row_max, new_max)
-            decay, row_max = tl.exp2((row_max - new_max) * log2_scale), new_max
-            totals = [x * along(0, decay, x, TILING)[:, None] for x in totals]
-            sums *= gl.convert_layout(decay, sum_rows)[:, None]
-        p = tl.exp2(exponent(scores, row_max[:, None], log2_scale, GUARD))
+        p, decay, row_max = exponentiate(scores, log2_scale, row_max)
+        totals = [x * along(0, decay, x, TILING)[:, None] for x in totals]
+        sums *= gl.convert_layout(decay, sum_rows)[:, None]
         rounded = ring.as_operand(p.to(v.dtype), totals[0])
         running = pieces.start_adding(rounded, v, totals)
         sums += _lane_sums(p)  # before the product, this would spill

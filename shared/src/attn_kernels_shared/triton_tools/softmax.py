@@ -15,33 +15,19 @@ LN_2 = tl.constexpr(math.log(2))
 # Stands for the maximum of no scores. It stays finite when scaled, so that it cancels itself.
 NO_SCORE = tl.constexpr(-1e30)
 _HUGE = tl.constexpr(2.0**24)
-_LARGEST_SUM = tl.constexpr(2.0**64)  # so that no factor that could still matter underflows
 
 
 @triton.jit
-def exponent(
-    products: tl.tensor, row_max: tl.tensor, log2_scale: tl.tensor, GUARD: tl.constexpr = True
-) -> tl.tensor:
+def exponent(products: tl.tensor, row_max: tl.tensor, log2_scale: tl.tensor) -> tl.tensor:
     """(products - row_max)·log2_scale, in one instruction for each product.
 
     That instruction subtracts the rounded row_max·log2_scale. Its rounding error is common to the
     row, so the softmax cancels it, until it is large enough to overflow. From 2^24 on, fp32 no
-    longer resolves a score's units. The guard then makes a large power of two the scale: nothing
+    longer resolves a score's units. A large power of two then serves as the scale: nothing
     rounds, and the keys that tie for the maximum share the weight.
     """
-    factor = log2_scale
-    if GUARD:
-        factor = tl.where(tl.abs(row_max * log2_scale) > _HUGE, 2.0**16, log2_scale)
+    factor = tl.where(tl.abs(row_max * log2_scale) > _HUGE, 2.0**16, log2_scale)
     return tl.fma(products, factor, -(row_max * factor))
-
-
-@triton.jit
-def needed_guard(
-    total: tl.tensor, log2_scale: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor
-) -> tl.tensor:
-    """The rows in which a softmax without the guard ended on a huge maximum, or outgrew fp32."""
-    huge = (tl.abs(row_max * log2_scale) > _HUGE) & (row_max != NO_SCORE)
-    return huge | (row_sum > _LARGEST_SUM) | (tl.sum(total, 1) * 0 != 0)
 
 
 @triton.jit

@@ -94,9 +94,7 @@ def forward_kernel(
         finish_holding(TILING)
         softmax = flash.accumulate(softmax, (queries,), keys, walk, log2_scale, TILING)
         done = ready
-    softmax = flash.close_softmax(softmax, TILING)
-    walk = flash.run(tile.start, done * (TILING.rows // TILING.step), TILING)
-    a, row_max, row_sum = flash.mend(softmax, (queries,), keys, walk, log2_scale, TILING)
+    a, row_max, row_sum = flash.close_softmax(softmax, TILING)
 
     if not EARLY_KEYS:
         k_previous, k_own = _start_keys(k, rows, ratio, TILING)

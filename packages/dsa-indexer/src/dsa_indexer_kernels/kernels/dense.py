@@ -5,6 +5,7 @@ the pairs that do not count. Each row is divided by a factor of its own, which f
 range. Here one program owns one query.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -129,6 +130,21 @@ def _loss(
     return loss, pairs, factor
 
 
+def _largest_in_sequence(values: Tensor, key_ranges: Tensor, keys: int) -> tuple[Tensor, Tensor]:
+    """The largest of the queries' `values` in each sequence, for each query and for each key.
+
+    A sequence here is a run of keys that overlapping ranges join.
+    """
+    start, end = key_ranges.long().unbind(1)
+    sees_keys = (start < end).long()
+    reach = start.new_zeros(keys + 1).scatter_reduce_(0, start, end * sees_keys, "amax")
+    is_last = reach.cummax(0).values <= torch.arange(1, keys + 2, device=start.device)
+    sequence = is_last.cumsum(0) - is_last.long()
+    largest = values.new_full((keys + 1,), 1e-30)
+    largest.scatter_reduce_(0, sequence[start], values.nan_to_num(0, 0) * sees_keys, "amax")
+    return largest[sequence[start]], largest[sequence[:-1]]
+
+
 def _backward(
     pairs: Tensor,
     factor: Tensor,
@@ -142,6 +158,11 @@ def _backward(
     grad_q, grad_weights = q.new_empty(q.shape), factor.new_empty(tokens, heads)
     sums, padded_heads = factor.new_zeros(_width(k), tiling.width), power_of_two(heads, 16)
     finite_k = k.nan_to_num(0, 0, 0)  # a pair that does not count multiplies its key by zero
+    key_factor, key_peak = factor, None
+    if q.dtype == torch.float16:  # its range is narrow, and a shared scale would join sequences
+        gains = weights.abs().amax(1) * factor.abs()
+        row_peak, key_peak = _largest_in_sequence(gains, key_ranges, len(k))
+        key_factor = factor / row_peak
     dense_backward_kernel(
         ceil_div(tokens * padded_heads, 2 * tiling.rows),
         tiling,
@@ -151,6 +172,7 @@ def _backward(
         ranges_ptr=key_ranges,
         pairs_ptr=pairs,
         factor_ptr=factor,
+        key_factor_ptr=key_factor,
         grad_q_ptr=grad_q,
         grad_weights_ptr=grad_weights,
         sums_ptr=sums,
@@ -161,9 +183,10 @@ def _backward(
         HEADS=padded_heads,
     )
     if tiling.ordered:
-        inputs = pairs, factor, q, weights, finite_k, key_ranges
-        return grad_q, grad_weights, grad_k_in_order(*inputs, scale)
-    return grad_q, grad_weights, flash.in_order(sums)[: len(k), :dim].contiguous()
+        grad_k = grad_k_in_order(pairs, key_factor, q, weights, finite_k, key_ranges, scale)
+    else:
+        grad_k = flash.in_order(sums)[: len(k), :dim].contiguous()
+    return grad_q, grad_weights, grad_k if key_peak is None else grad_k * key_peak[:, None]
 
 
 def dense_kl_loss(

@@ -34,7 +34,7 @@ class Keys(NamedTuple):
     width: tl.tensor
     tokens: tl.tensor
     sums_ptr: tl.tensor
-    peak: tl.tensor  # a power of two near the rows' largest gain, divided out to suit fp16
+    scale: tl.tensor
 
 
 @triton.jit
@@ -71,7 +71,7 @@ def _in_triton(
         active = tl.where(tl.dot(queries, k.T) > 0, tl.load(pair_ptrs + first), 0.0).to(k.dtype)
         total = tl.dot(active, k, total)  # [rows, width]
         if not TILING.ordered:
-            grad_k = tl.dot(active.T, gains) * keys.peak
+            grad_k = tl.dot(active.T, gains) * keys.scale
             flash.add_to_sums(keys.sums_ptr + first.to(tl.int64) * TILING.width, grad_k, TILING)
     return total.reshape(2, TILING.rows, TILING.width).permute(1, 2, 0).split()
 
@@ -178,7 +178,7 @@ def _in_gluon(
         else:
             grad_k, upper, upper_active = warpgroup_mma_wait(1, [grad_k, upper, upper_active])
             sums_ptr = keys.sums_ptr + first.to(tl.int64) * TILING.width
-            flash.add_to_sums(sums_ptr, grad_k * keys.peak, TILING)
+            flash.add_to_sums(sums_ptr, grad_k * keys.scale, TILING)
         lower, lower_active = warpgroup_mma_wait(0, [lower, lower_active])
     ring.close_barriers(filled, TILING)
     return upper, lower
@@ -192,6 +192,7 @@ def dense_backward_kernel(
     ranges_ptr: tl.tensor,
     pairs_ptr: tl.tensor,
     factor_ptr: tl.tensor,
+    key_factor_ptr: tl.tensor,  # the rows' factors for grad_k
     grad_q_ptr: tl.tensor,
     grad_weights_ptr: tl.tensor,
     sums_ptr: tl.tensor,
@@ -204,7 +205,7 @@ def dense_backward_kernel(
 ) -> None:
     block = 2 * (tl.num_programs(0) - 1 - tl.program_id(0))  # the longest rows start first
     q: tl.tuple = ()
-    gains: tl.tuple = ()
+    weighted: tl.tuple = ()
     start, end = width, 0
     for i in tl.static_range(2):
         token, row, real = _own(block + i, tokens, heads, HEADS, TILING)
@@ -214,18 +215,13 @@ def dense_backward_kernel(
         start = tl.minimum(start, tl.min(tl.where(real, starts, width)))
         end = tl.maximum(end, tl.max(tl.where(real, ends, 0)))
         tile = flash.arrive(flash.fetch(q_ptr + row * TILING.dim, real, TILING), TILING)
-        gain = tl.load(weights_ptr + row, real, 0.0) * tl.load(factor_ptr + token, real, 0.0)
-        q, gains = q + (flash.finite(tile),), gains + (flash.finite(gain),)  # noqa: RUF005
-    peak = tl.maximum(tl.max(tl.maximum(tl.abs(gains[0]), tl.abs(gains[1]))), 1e-30)
-    peak = (peak.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-    weighted = (
-        (q[0] * (gains[0] / peak)[:, None]).to(q[0].dtype),
-        (q[1] * (gains[1] / peak)[:, None]).to(q[0].dtype),
-    )
+        gain = tl.load(weights_ptr + row, real, 0.0) * tl.load(key_factor_ptr + token, real, 0.0)
+        q += (flash.finite(tile),)
+        weighted += (flash.finite((tile * gain[:, None]).to(tile.dtype)),)
 
     start &= -TILING.step
     steps = tl.cdiv(tl.maximum(end - start, 0), TILING.step)
-    keys = Keys(k_desc, start, steps, pairs_ptr, width, tokens, sums_ptr, peak * scale)
+    keys = Keys(k_desc, start, steps, pairs_ptr, width, tokens, sums_ptr, scale)
     if TILING.gluon:
         totals = _in_gluon(q, weighted, block, keys, HEADS, TILING)
     else:

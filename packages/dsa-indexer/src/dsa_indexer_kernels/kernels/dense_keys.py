@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .._shared.flash import finite
 from .._shared.runtime.sizes import ceil_div, power_of_two
 from .._shared.triton_tools.addressing import load_rows, store_rows
 from . import config
@@ -38,8 +39,8 @@ def dense_keys_kernel(
     for step in range(start * blocks + part, end * blocks, parts):
         token, head = (step // blocks).to(tl.int64), step % blocks * HEADS + tl.arange(0, HEADS)
         gain = tl.load(gains_ptr + token * heads + head, head < heads, 0.0)
-        # A query with no keys has no gain. It may be padding, and hold NaN.
-        q = load_rows(q_ptr + (token * heads + head) * DIM, gain != 0, DIM)  # [HEADS, width]
+        # A pair that does not count multiplies its query by zero, which would spread a NaN.
+        q = finite(load_rows(q_ptr + (token * heads + head) * DIM, gain != 0, DIM))  # [HEADS, D]
         pairs = tl.load(pairs_ptr + token * width + key, key < keys, 0.0)
         active = tl.where(tl.dot(k, q.T) > 0, pairs[:, None] * gain[None, :], 0.0)  # [KEYS, HEADS]
         total = tl.dot(active.to(k.dtype), q, total)
@@ -67,12 +68,10 @@ def grad_k_in_order(
 ) -> Tensor:
     """Return fp32 `[S,D]`, for a finite k. The arguments are those of `dense._backward`."""
     (_, heads, dim), size = q.shape, config.ordered_keys(q.shape[2])
-    gains = (weights * factor[:, None]).nan_to_num(0, 0, 0)
-    peak = gains.abs().amax().clamp(min=1e-30)  # divided out to suit fp16
     tiles = ceil_div(len(k), size)
     parts = factor.new_empty(ceil_div(config.ORDERED_PROGRAMS, tiles), len(k), dim)
     dense_keys_kernel[(tiles * len(parts),)](
-        gains_ptr=gains / peak,
+        gains_ptr=(weights * factor[:, None]).nan_to_num(0, 0, 0),
         q_ptr=q,
         k_ptr=k,
         pairs_ptr=pairs,
@@ -88,4 +87,4 @@ def grad_k_in_order(
         num_warps=size // 16,
         num_stages=3,
     )
-    return parts.sum(0) * (peak * scale)
+    return parts.sum(0) * scale

@@ -140,7 +140,8 @@ def backward(
         hidden = ~chosen_keys(rows, span.stop - span.start)[:, None]
         scores = _masked_scores(_spoilt(q[chunk], grad_out[chunk]), keys[span], rows, scale)
         p, upstream = own_probabilities(scores, lse[chunk]), _finite(grad_out[chunk])
-        p, grad_p = p.masked_fill(hidden, 0), _products(upstream, values[span])  # [n,H,span]
+        p = p.masked_fill(hidden, 0)  # [n,H,span]
+        grad_p = _products(upstream, values[span]).masked_fill(hidden, 0)  # which may overflow
         delta[chunk] += (p * grad_p).sum(-1)
         grad_scores = (scale * p * (grad_p - delta[chunk, :, None])).masked_fill(hidden, 0)
         grad_q[chunk] = _weighted_sum(grad_scores, keys[span])

@@ -14,7 +14,6 @@ from .._shared import flash
 from .._shared.runtime.sizes import ceil_div
 from .._shared.triton_tools.addressing import View, view
 from .._shared.triton_tools.softmax import LOG2_E
-from . import config
 from .tiles import fetch_tile, window_walk, without_keys
 
 
@@ -50,7 +49,6 @@ def forward_kernel(
     log2_scale: tl.tensor,
     softcap: tl.tensor,
     LOCAL: tl.constexpr,
-    ONCE: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
     program, ratio, tiles = tl.program_id(0), heads // kv_heads, tl.cdiv(tokens, TILING.rows)
@@ -67,7 +65,7 @@ def forward_kernel(
         queries = fetch_tile(q, batch, head, first, tokens, TILING)  # [queries, width]
         walk = without_keys(window_walk(first, window, tokens, TILING), holes_ptr, batch, padded)
         out, lse = flash.attend(
-            queries, k_desc, v_desc, batch, kv_head, walk, log2_scale, TILING, softcap, ONCE
+            queries, k_desc, v_desc, batch, kv_head, walk, log2_scale, TILING, softcap
         )
         row, valid = _locate(base, tokens - first, heads, TILING)
         if lse_ptr is not None:
@@ -82,7 +80,7 @@ def forward_kernel(
         chosen = flash.listed(lists_ptr + own * slots, count, end, tokens, TILING)
         chosen = without_keys(chosen, holes_ptr, batch, padded)
         out, lse = flash.attend(
-            queries, k_desc, v_desc, batch, kv_head, chosen, log2_scale, TILING, softcap, ONCE
+            queries, k_desc, v_desc, batch, kv_head, chosen, log2_scale, TILING, softcap
         )
         row, valid = _locate(base, tokens - first, heads, TILING)
 
@@ -155,5 +153,4 @@ def attend(
         log2_scale=scale * LOG2_E,
         softcap=softcap,
         LOCAL=int(window is not None),
-        ONCE=window is not None and lists is not None and config.mixes_in_one_pass(q.dtype),
     )

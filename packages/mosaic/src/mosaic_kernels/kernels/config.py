@@ -1,8 +1,5 @@
 """Sizes of the kernels around the attention. Those of the attention are in `_shared.flash`."""
 
-import torch
-import triton
-
 from .._shared import flash
 
 LIST_CHUNK = 32  # the indices of a row that `lists` compares at once
@@ -14,11 +11,6 @@ SLAB_PAIRS = 2**29  # of queries and keys in a launch of the backward: enough to
 def streaming_rows(dim: int, block_size: int | None = None) -> int:
     """The tokens that a memory-bound kernel handles at once. They lie in one block."""
     return min(flash.streaming_rows(dim), flash.largest_tile(block_size))
-
-
-def mixes_in_one_pass(dtype: torch.dtype) -> bool:
-    """Whether two branches with a second pass each would spill, which costs up to a third."""
-    return dtype != torch.bfloat16 or not triton.__version__.startswith("3.6.")
 
 
 def score_tile(dim: int) -> int:
