@@ -92,13 +92,31 @@ def test_a_block_scaled_fp8_checkpoint(tmp_path):
 @pytest.mark.parametrize("activation_scale", [0.0527, 0.012], ids=["rounds 16", "clips 16"])
 @pytest.mark.parametrize("adapted", [False, True])
 def test_fp8_with_a_static_activation_scale(name, activation_scale, adapted, monkeypatch):
-    """The absorbed map is the weight's own, whatever the quantiser makes of an identity matrix."""
+    """A prefill calls the module. Decoding absorbs its weight, and so does not round the latent."""
     (stock, model), tokens = with_static_fp8(name, activation_scale, monkeypatch), text(2, 30)
     if adapted:
         stock, model = (with_lora(x, target_modules=["kv_b_proj"]) for x in (stock, model))
         weights = {key: x for key, x in stock.state_dict().items() if "lora" in key}
         model.load_state_dict(weights, strict=False)
-    assert error(patch(model)(tokens).logits, stock(tokens).logits) < 1e-5
+    expected = model(tokens).logits
+    assert error(patch(model)(tokens).logits, expected) < 1e-5
+    monkeypatch.setattr("mla_topk_kernels.latent.faster_form", lambda *sizes: "absorbed")
+    assert error(model(tokens).logits, stock(tokens).logits) < 1e-5
+
+
+@each("deepseek_v32", "hy_v4", "qwen4", "dsa", "deltaformer")
+def test_an_adapter_for_each_row(name):
+    model, tokens = with_lora(ours(name)).eval(), text(2, 80)
+    model.add_adapter("other", model.peft_config["default"])
+    options, names = (
+        {"max_new_tokens": 3, "output_logits": True, "return_dict_in_generate": True},
+        ["default", "other"],
+    )
+    mixed = torch.stack(model.eval().generate(tokens, adapter_names=names, **options).logits, 1)
+    for row, adapter in enumerate(names):
+        model.set_adapter(adapter)
+        alone = torch.cat(model.generate(tokens[row, None], **options).logits)
+        assert error(mixed[row], alone) < 1e-4
 
 
 def offloaded(kind, folder, model):

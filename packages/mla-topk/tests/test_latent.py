@@ -57,34 +57,110 @@ def test_a_few_queries_without_gradients_are_decoded(dense):
     torch.testing.assert_close(out, by_definition(*args, **options))
 
 
-@pytest.mark.filterwarnings("ignore:the dropout in kv_b_proj")
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
-def test_a_sink_takes_a_wrapped_kv_b_proj(dtype):
+def test_a_wrapped_linear_map_is_absorbed_beside_a_sink(dtype):
     args, options = inputs(4, 20, 8)
     *tensors, plain = (x.to(dtype) for x in args[:5])
-    wrapped = nn.Sequential(nn.Dropout(0.5), plain)
-    assert latent_attn(*tensors, wrapped, **options)[0].isfinite().all()
-    outs = [latent_attn(*tensors, x.eval(), **options)[0] for x in (wrapped, plain)]
+    wrapped = nn.Sequential(nn.Dropout(0.5), plain).eval()
+    outs = [latent_attn(*tensors, x, **options, form="absorbed")[0] for x in (wrapped, plain)]
     torch.testing.assert_close(*outs)
 
 
+class Adapted(nn.Module):
+    """A linear map plus a function of its input, which nothing but a call shows."""
+
+    def __init__(self, plain, extra):
+        super().__init__()
+        self.plain, self.extra = plain, [extra]
+
+    def forward(self, x):
+        return self.plain(x + self.extra[0](x))
+
+
+NOT_LINEAR = {
+    "slightly curved": lambda plain: Adapted(plain, lambda x: 1e-3 * x.tanh()),
+    "dropout": lambda plain: nn.Sequential(nn.Dropout(0.3), plain),
+    "activation": lambda plain: nn.Sequential(nn.GELU(), plain),
+    "a bias beside the sink": lambda plain: Adapted(plain, torch.ones_like),
+}
+
+
+@pytest.mark.parametrize("kind", NOT_LINEAR)
+@pytest.mark.parametrize("keys", [20, 100], ids=["per-head shapes", "absorbed shapes"])
+def test_what_is_not_linear_is_called(kind, keys):
+    args, options = inputs(4, keys, 8)
+    args[4], results = NOT_LINEAR[kind](args[4]), []
+    for op in (lambda *x, **options: latent_attn(*x, **options)[0], by_definition):
+        torch.manual_seed(1)
+        out = op(*args, **options)
+        results.append([out, torch.autograd.grad(out.sum(), [*args[:4], *args[4].parameters()])])
+    torch.testing.assert_close(*results)
+    with pytest.raises(ValueError, match="the absorbed form needs a kv_b_proj that is linear"):
+        latent_attn(*args, **options, form="absorbed")
+
+
+def test_both_forms_agree_on_a_bias():
+    args, options = inputs(4, 20, 8, bias=True)
+    args[5][0], options["sink"] = -1, None
+    absorbed, per_head = (latent_attn(*args, **options, form=x) for x in ("absorbed", "per_head"))
+    torch.testing.assert_close(absorbed, per_head)
+    assert not absorbed[0][0].any()
+
+
+def in_fp8(x, scale):
+    return (x.float() / scale).to(torch.float8_e4m3fn).float().mul(scale).to(x.dtype) - x
+
+
+def in_dynamic_fp8(x):
+    return in_fp8(x, x.float().abs().amax(-1, keepdim=True) / 448)
+
+
+def in_int8(x):
+    scale = x.float().abs().amax(-1, keepdim=True) / 127
+    return ((x / scale).round() * scale).to(x.dtype) - x
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize(
+    ("extra", "is_linear"),
+    [
+        (torch.zeros_like, True),
+        (in_dynamic_fp8, True),
+        (in_int8, True),
+        (lambda x: 0.03 * x.tanh(), False),
+        (lambda x: in_dynamic_fp8(x) + 0.1 * x.tanh(), False),
+        (lambda x: 0.1 * nn.functional.dropout(x), False),
+        (lambda x: 0.1 * x * torch.arange(3)[:, None, None], False),
+    ],
+)
+def test_rounding_is_told_from_the_rest(extra, is_linear, dtype):
+    module = Adapted(nn.Linear(512, 256, dtype=dtype), extra)
+    assert affine_map(module, torch.randn(3, 9, 512, dtype=dtype))[2] == is_linear
+
+
 @pytest.mark.parametrize("scale", [0.0527, 0.059, 0.11, 1.0])
-def test_a_quantiser_with_a_fixed_scale_does_not_scale_the_map(scale):
-    module = nn.Linear(512, 64, bias=False)
-    module.register_forward_pre_hook(
-        lambda _, x: (x[0] / scale).to(torch.float8_e4m3fn).float() * scale
+def test_a_quantiser_with_a_known_scale_is_read_exactly(scale):
+    module = Adapted(nn.Linear(512, 64, bias=False), lambda x: in_fp8(x, scale))
+    weight, _, is_linear = affine_map(module, torch.randn(5, 512), torch.tensor(scale))
+    torch.testing.assert_close(weight, module.plain.weight)
+    assert is_linear
+
+
+def test_a_compiled_call_asserts_that_it_may_absorb():
+    args, options = inputs(4, 100, 8)
+    compiled = torch.compile(latent_attn, fullgraph=True, backend="aot_eager")
+    expected = by_definition(*args, **options)
+    torch.testing.assert_close(
+        compiled(*args[:4], nn.Sequential(args[4]), args[5], **options)[0], expected
     )
-    weight, _ = affine_map("kv_b_proj", module, torch.randn(5, 512))
-    torch.testing.assert_close(weight, module.weight, rtol=0 if scale == 1 else 0.015, atol=0)
-    weight, _ = affine_map("kv_b_proj", module, torch.randn(5, 512), torch.tensor(scale))
-    torch.testing.assert_close(weight, module.weight)
+    args[4] = NOT_LINEAR["slightly curved"](args[4])
+    with pytest.raises(RuntimeError, match="form='per_head' takes any module"):
+        compiled(*args, **options)
 
 
 def test_what_it_refuses():
     args, options = inputs(4, 20, 8, bias=True)
-    with pytest.raises(ValueError, match="with a sink, kv_b_proj must give the keys no bias"):
-        latent_attn(*args, **options)
-    with pytest.raises(ValueError, match="kv_b_proj must map 16 channels to a key of 8"):
+    with pytest.raises(ValueError, match="kv_b_proj must give a key of 8 channels"):
         latent_attn(*args[:4], nn.Linear(RANK, 25, bias=False), **options)
     with pytest.raises(ValueError, match="activation_scale"):
         latent_attn(*args, **options, activation_scale=torch.ones(2))

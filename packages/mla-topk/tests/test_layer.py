@@ -218,12 +218,9 @@ def test_a_plain_kv_b_proj_is_not_called(monkeypatch):
 def test_what_cannot_be_absorbed_is_named():
     layer, inputs = SparseMLA(MLAConfig(**SIZES)), (torch.randn(5, 48), torch.randn(2, 5, 8))
     plain = layer.kv_b_proj
-    layer.kv_b_proj = torch.nn.Sequential(torch.nn.Dropout(0.1), plain)
-    with pytest.warns(UserWarning, match="dropout in kv_b_proj"):
-        layer(*inputs)
     layer.kv_b_proj = with_hook(plain, lambda module, args, out: out.relu())
-    with pytest.raises(ValueError, match="kv_b_proj must be linear"):
-        layer(*inputs)
+    with pytest.raises(ValueError, match="needs a kv_b_proj that is linear"):
+        layer.project(*inputs)
 
 
 def test_a_released_config_json():

@@ -8,6 +8,8 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from .tangents import refuse_tangents
+
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
@@ -132,6 +134,7 @@ def check_softcap(softcap: float | None) -> float | None:
 def to_working_dtype(**tensors: Tensor) -> list[Tensor]:
     """Apply autocast, then require one device and one dtype that this device computes in."""
     check_same_device(**tensors)
+    refuse_tangents(**tensors)
     first, lead = next(iter(tensors.items()))
     for name, x in tensors.items():
         check_dtype(name, x, FLOAT_DTYPES)
@@ -158,6 +161,7 @@ def to_precise_dtype(name: str, x: Tensor, layout: str, q: Tensor, **sizes: int)
     check_shape(name, x, layout, **sizes)
     check_dtype(name, x, FLOAT_DTYPES)
     check_same_device(**{"q": q, name: x})
+    refuse_tangents(**{name: x})
     return x.to(precise_dtype(q.dtype))
 
 

@@ -12,6 +12,7 @@ from torch.library import custom_op
 from . import reference
 from ._shared.checks import check_values, precise_dtype
 from ._shared.runtime.dispatch import for_each_input, namespace_of, running_on, runs_triton
+from ._shared.tangents import refuse_tangents
 
 _NAMESPACE = namespace_of(__name__)
 
@@ -113,13 +114,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     q, k, _v, beta, offsets, lengths, ctx.scale, _gated, keep_a = inputs
     _out, u, a, lse, gate_logit = output
     if not keep_a:
-        raise ValueError("keep_a must be True when an input requires a gradient, got False")
+        raise NotImplementedError("under torch.vmap this op has no backward: use its batch axis")
     ctx.save_for_backward(q, k, beta, u, a, lse, gate_logit, offsets, lengths)
     ctx.mark_non_differentiable(u, a, lse, gate_logit)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
+    refuse_tangents(grad_out=grad_out)
     grads = [] if grad_out is None else backward(grad_out, *ctx.saved_tensors, ctx.scale)
     return for_each_input(ctx, grads)
 

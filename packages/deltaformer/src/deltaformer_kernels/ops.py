@@ -9,6 +9,7 @@ from . import library
 from ._shared import checks
 from ._shared.offsets import prepare_cu_seqlens
 from ._shared.runtime.sharding import over_heads
+from ._shared.tangents import refuse_tangents
 from .cache import DeltaFormerCache
 from .masks import Compaction
 
@@ -45,6 +46,7 @@ def _prepare(
     if attention_mask is not None:
         checks.check_mask("attention_mask", attention_mask, "B T", B=batch, T=tokens)
     checks.check_same_device(k=k, beta=beta, attention_mask=attention_mask)
+    refuse_tangents(beta=beta)
     q, scale = checks.with_positive_scale(q, checks.resolve_scale("scale", scale, dim))
     tensors = [q, k, v, beta]
     training = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ._shared import checks
 from ._shared.offsets import prepare_key_ranges, with_a_row
+from ._shared.tangents import refuse_tangents
 
 MAX_HEADS = 128
 MAX_TOPK = 8192  # the chosen keys wait in shared memory
@@ -16,6 +17,7 @@ def check_queries(q: Tensor, weights: Tensor) -> None:
     checks.check_shape("weights", weights, "T H", T=tokens, H=heads)
     checks.check_dtype("weights", weights, checks.FLOAT_DTYPES)
     checks.check_same_device(q=q, weights=weights)
+    refuse_tangents(weights=weights)
     checks.check_head_size("q", q)
     if heads == 0 or (q.is_cuda and heads > MAX_HEADS):
         raise ValueError(f"q must have from 1 to {MAX_HEADS} heads, got {heads}")

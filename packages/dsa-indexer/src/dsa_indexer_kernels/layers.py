@@ -1,5 +1,6 @@
 """The lightning indexer, with the weights of transformers' models."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,28 +73,30 @@ class LightningIndexer(nn.Module):
         """Return q, weights and k, for `indexer_topk` and the losses.
 
         Args:
-            hidden_states: `[T,hidden_size]`.
-            q_latent: `[T,q_lora_rank]`, the attention's normalised query latent.
+            hidden_states: `[T,hidden_size]`. With `[B,T/B,hidden_size]`, the submodules are called
+                with that batch axis, and the results are packed as usual.
+            q_latent: The attention's normalised query latent, with the same leading axes.
             position_embeddings: `(cos, sin)`, each `[T,qk_rope_head_dim]`, as the model's rotary
                 embedding gives them.
         """
-        checks.check_shape("hidden_states", hidden_states, "T E", E=self.hidden_size)
-        tokens, rotary = hidden_states.shape[0], self.qk_rope_head_dim
-        checks.check_shape("q_latent", q_latent, "T rank", T=tokens, rank=self.q_lora_rank)
-        cos, sin = (
-            part.detach()[:, None] for part in split_rope(position_embeddings, tokens, rotary)
-        )
+        axes = "B T" if getattr(hidden_states, "ndim", 2) == 3 else "T"
+        checks.check_shape("hidden_states", hidden_states, f"{axes} E", E=self.hidden_size)
+        lead, rotary = hidden_states.shape[:-1], self.qk_rope_head_dim
+        sizes = dict(zip(axes.split(), lead, strict=True))
+        checks.check_shape("q_latent", q_latent, f"{axes} rank", **sizes, rank=self.q_lora_rank)
+        tables = split_rope(position_embeddings, math.prod(lead), rotary)
+        cos, sin = (table.detach()[:, None] for table in tables)
         x = hidden_states.detach()
 
         def turn(heads: Tensor) -> Tensor:
             turned = rotate(heads[..., :rotary], cos, sin, interleaved=self.interleaved)
             return torch.cat([turned, heads[..., rotary:]], dim=-1)
 
-        q = self.wq_b(q_latent.detach())
+        q = self.wq_b(q_latent.detach()).flatten(0, -2)
         checks.check_shape("wq_b's result", q, "T HD", HD=self.n_heads * self.head_dim)
         q = turn(q.unflatten(1, (self.n_heads, self.head_dim)))
-        k = turn(self.k_norm(self.wk(x))[:, None])[:, 0]
-        return q, self._head_weights(x) * self.n_heads**-0.5, k.to(q.dtype)
+        k = turn(self.k_norm(self.wk(x)).flatten(0, -2)[:, None])[:, 0]
+        return q, self._head_weights(x).flatten(0, -2) * self.n_heads**-0.5, k.to(q.dtype)
 
     def _head_weights(self, x: Tensor) -> Tensor:
         """`weights_proj(x)` in at least fp32, or in as much as that module can be called with."""

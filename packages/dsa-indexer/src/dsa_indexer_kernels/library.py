@@ -13,6 +13,7 @@ from torch.library import custom_op
 from . import reference
 from ._shared.checks import precise_dtype
 from ._shared.runtime.dispatch import for_each_input, namespace_of, running_on
+from ._shared.tangents import refuse_tangents
 
 _NAMESPACE = namespace_of(__name__)
 
@@ -155,6 +156,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _differentiate(ctx: Any, grad_loss: Tensor | None, unused: None) -> tuple[Tensor | None, ...]:
     if grad_loss is None:
         return for_each_input(ctx, [])
+    refuse_tangents(grad_loss=grad_loss)
     grad_scores, q, weights, k, indices, key_ranges = ctx.saved_tensors
     grad_q, grad_weights, grad_k = backward(
         grad_scores, grad_loss, q, weights, k, indices, key_ranges, ctx.scale

@@ -15,7 +15,7 @@ class _KnownGradients(torch.autograd.Function):
     """Attach gradients that are already computed to a scalar."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, grads: tuple[Tensor, ...], *leaves: Tensor) -> Tensor:
+    def forward(ctx: Any, loss: Tensor, grads: list[Tensor], *leaves: Tensor) -> Tensor:
         ctx.save_for_backward(*grads)
         ctx.dtypes = [x.dtype for x in leaves]
         return loss.clone()
@@ -95,6 +95,7 @@ def dense_indexer_kl_loss(
                     grad_q[part], grad_weights[part] = grads[:2]
                     grad_k += grads[2]
                 del grads  # so that the next slice can take their memory
-    if training:
-        loss = _KnownGradients.apply(loss, (grad_q, grad_weights, grad_k), q, weights, k)
+    if torch.is_grad_enabled():  # under torch.vmap, which this refuses, `training` is never true
+        grads = [grad_q, grad_weights, grad_k] if training else []
+        loss = _KnownGradients.apply(loss, grads, q, weights, k)
     return loss / max(1, tokens) if reduction == "mean" else loss

@@ -1,86 +1,135 @@
-"""Reading the matrix of a linear submodule, so that the layer can absorb it into q and the output.
+"""Reading the matrix of `kv_b_proj`, so that the layer can absorb it into q and the output.
 
-A wrapper, quantiser or hook may make the module's `weight` differ from what it multiplies by. So
-any but a plain `nn.Linear` is called on the rows of an identity matrix, which gives that product
-and its gradients whatever the module holds.
+A wrapper, quantiser or hook may make a module's `weight` differ from what it multiplies by. So any
+but a plain `nn.Linear` is called on the rows of an identity matrix, which gives its matrix and that
+matrix's gradients. The same call takes a few real latents, to check that the module is linear.
 """
 
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ._shared import checks
 from ._shared.layers import is_plain_linear
 from ._shared.runtime.sharding import local_heads
 
-_UNIT = 16  # the identity's rows are about as long as a latent, so a bias does not round them away
-_FP8_UNIT = 128  # in steps of a known scale: FP8 neither rounds nor clips it
-_SAMPLES = 8
-_TOLERANCE = 0.1  # a quantiser that rounds its input to 8 bits stays within this
+_DIAGONAL = 16  # the identity's rows are about as long as a latent, so a bias does not swamp them
+_FP8_DIAGONAL = 128  # in steps of a known scale, FP8 neither rounds nor clips this
+_SAMPLES = 4
+_JITTER = 0.15  # a relative change that is larger than FP8's spacing
+
+_NOT_LINEAR = (
+    "the absorbed form needs a kv_b_proj that is linear to within its own rounding, has no "
+    "dropout, is the same for every row of the batch and, beside a sink, has no bias. "
+    "form='per_head' takes any module"
+)
 
 
-def _faint(dtype: torch.dtype) -> float:
+def _almost_zero(dtype: torch.dtype) -> float:
     """What stands for the identity's zeros: a quantiser may divide by a block's largest value."""
     return 2.0**-24 if dtype == torch.float16 else 2.0**-64
 
 
-def _drops_out(module: nn.Module) -> bool:
-    return any(isinstance(m, nn.Dropout) and m.training and m.p > 0 for m in module.modules())
+def has_nonlinear_part(module: nn.Module) -> bool:
+    """Whether the module holds an activation or active dropout.
 
-
-def _gain(predicted: Tensor, actual: Tensor, width: int) -> Tensor:
-    """Undo a quantiser's rounding of the unit, given its result for a row of many different values.
-
-    Their own roundings nearly cancel. A gain that those could explain is taken to be exactly 1.
+    Behind an adapter's matrix of zeros these change no result yet, but they do change gradients.
     """
-    gain = (predicted * actual).sum() / predicted.square().sum()
-    return gain.where((gain - 1).abs() > 2 * _TOLERANCE / width**0.5, 1)
+    for part in module.modules():
+        if isinstance(part, nn.Dropout):
+            if part.training and part.p > 0:
+                return True
+        elif not isinstance(part, (nn.Identity, nn.ModuleDict, nn.ModuleList, nn.ParameterDict)):
+            contents = [*part.children(), *part.parameters(), *part.buffers()]
+            if not contents and part is not module:
+                return True
+    return False
+
+
+def _learns_a_bias(module: nn.Module) -> bool:
+    return any(x.requires_grad for name, x in module.named_parameters() if name.endswith("bias"))
+
+
+def output_width(module: nn.Module, latents: Tensor) -> int:
+    """The channels that this rank's `module` gives for each latent."""
+    if is_plain_linear(module, with_bias=True):
+        return module.get_parameter("weight").shape[0]
+    return local_heads(module(latents[..., :1, :].detach())).shape[-1]
+
+
+def _is_only_rounding(predicted: Tensor, actual: Tensor) -> Tensor:
+    """Compare results `[B,3,samples,out]`: for some inputs, for them again, and for them jittered.
+
+    Jitter draws a quantiser's errors anew, but hardly moves those of a smooth non-linearity. So the
+    part of the error that stays must not exceed the part that changes.
+    """
+    first, again, jittered = (actual - predicted).unbind(1)
+    floor = 2 * torch.finfo(actual.dtype).eps * actual[:, 0].norm(dtype=predicted.dtype)
+    repeats = (first - again).norm() <= floor
+    return repeats & ((first + jittered).norm() <= 2 * (first - jittered).norm() + floor)
 
 
 def affine_map(
-    name: str, module: nn.Module, inputs: Tensor, fp8_scale: Tensor | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """Return the weight `[out,in]` and any bias `[out]` by which `module` maps `inputs` `[T,in]`.
+    module: nn.Module, inputs: Tensor, fp8_scale: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return a weight `[out,in]`, a bias `[out]`, and whether they give what `module` does.
 
+    `inputs` is `[S,in]` or `[B,S,in]`, and the module is called with the same batch axis.
     `fp8_scale` is `latent_attn`'s `activation_scale`.
-
-    Raises:
-        ValueError: If no such map gives what the module does for the last few inputs. On CUDA
-            that trips a device assertion.
     """
-    if is_plain_linear(module):
-        return module.get_parameter("weight"), None
-    width, samples = inputs.shape[1], inputs[-_SAMPLES:].detach().nan_to_num(0, 0, 0)
-    unit = _UNIT if fp8_scale is None else _FP8_UNIT * fp8_scale.detach()
-    units = unit * torch.eye(width + 1, width, dtype=inputs.dtype, device=inputs.device)
-    ramp = unit * torch.linspace(-0.2, 0.25, width, dtype=inputs.dtype, device=inputs.device)
-    probes = torch.cat([ramp[None], samples])
-    results = local_heads(module(torch.cat([units.clamp(min=_faint(units.dtype)), probes])))
-    bias = results[width]  # the last of the units is zero
-    images = results[:width] - bias  # [in,out]
-    if _drops_out(module):
-        checks.warn(f"the dropout in {name} drops the same channels of every token's latent")
-        return images.T / unit, bias
-    with torch.no_grad():
-        expected = results[width + 1 :].float()
-        predicted, actual = probes.float() / unit @ images.float(), expected - bias
-        error = (predicted - actual)[1:].norm() / expected[1:].norm()
-        message = f"{name} must be linear in its input to be absorbed: within {_TOLERANCE} of it"
-        checks.check_values(~(error > _TOLERANCE), message, error)
-        gain = _gain(predicted[0], actual[0], width) if fp8_scale is None else 1
-    return images.T * (gain / unit), bias
+    batch, width = len(inputs) if inputs.ndim == 3 else 1, inputs.shape[-1]
+    diagonal = _DIAGONAL if fp8_scale is None else _FP8_DIAGONAL * fp8_scale.detach()
+    share = width // batch + 1  # of the identity's rows, which a row of zeros follows
+    identity = diagonal * torch.eye(batch * share, width, dtype=inputs.dtype, device=inputs.device)
+    identity = identity.clamp(min=_almost_zero(inputs.dtype)).view(batch, share, width)
+    samples = inputs.flatten(0, -2)[:_SAMPLES].detach().nan_to_num(0, 0, 0).clamp(-256, 256)
+    jitter = 1 + _JITTER * torch.arange(width, device=inputs.device).sin()
+    probes = torch.stack([samples, samples, (samples * jitter).to(samples.dtype)])
+    rows = torch.cat([identity, probes.flatten(0, 1).expand(batch, -1, -1)], 1)
+    results = local_heads(module(rows if inputs.ndim == 3 else rows[0])).view(*rows.shape[:2], -1)
+
+    images = results[:, :share].flatten(0, 1)
+    bias = images[width]
+    weight = (images[:width] - bias).T / diagonal
+    with torch.no_grad(), torch.autocast("cuda" if inputs.is_cuda else "cpu", enabled=False):
+        precise = checks.precise_dtype(results.dtype)
+        predicted = F.linear(probes.to(precise), weight.to(precise), bias.to(precise))
+        actual = results[:, share:].unflatten(1, probes.shape[:2])
+        return weight, bias, _is_only_rounding(predicted, actual)
+
+
+def key_and_value_sizes(channels: int, heads: int, plain: int) -> list[int]:
+    """Split each head's share of `kv_b_proj`'s output channels."""
+    if channels <= heads * plain or channels % heads:
+        raise ValueError(
+            f"kv_b_proj must give a key of {plain} channels and a value for each of {heads} heads, "
+            f"got {channels} channels"
+        )
+    return [plain, channels // heads - plain]
+
+
+def _can_read(x: Tensor) -> bool:
+    """Whether the host may wait for a value. A compiled or captured graph cannot branch on one."""
+    if x.is_meta or torch.compiler.is_compiling():
+        return False
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def _by_head(x: Tensor, maps: Tensor) -> Tensor:
-    """`[T,H,in]` times `[H,in,out]`. `einsum` takes the host longer, which decoding feels."""
+    """`[T,H,in]` times `[H,in,out]`. `einsum` has more CPU overhead, which slows decoding."""
     return torch.bmm(x.transpose(0, 1), maps).transpose(0, 1)
+
+
+class NotLinearError(ValueError):
+    """`kv_b_proj` cannot be absorbed."""
 
 
 class UpProjection(NamedTuple):
     """The maps from a latent to each head's key and value, `[H,size,rank]`, and any bias of both.
 
-    The key's bias adds the same to all of a query's scores, so the softmax does not see it.
+    The key's bias adds the same to all of a query's scores, so it changes only lse.
     """
 
     to_keys: Tensor
@@ -94,37 +143,33 @@ class UpProjection(NamedTuple):
         latents: Tensor,
         heads: int,
         plain: int,
+        *,
         fp8_scale: Tensor | None = None,
+        has_sink: bool = False,
     ) -> "UpProjection":
-        """Read a module that gives each head `plain` channels of key, and then its value."""
-        weight, bias = affine_map("kv_b_proj", kv_b_proj, latents, fp8_scale)
-        if (
-            weight.shape[1] != latents.shape[1]
-            or len(weight) <= heads * plain
-            or len(weight) % heads
-        ):
-            raise ValueError(
-                f"kv_b_proj must map {latents.shape[1]} channels to a key of {plain} and a value "
-                f"for each of {heads} heads, got {weight.shape[1]} to {len(weight)}"
-            )
-        weight = weight.unflatten(0, (heads, -1))
-        to_keys, to_values = weight.split([plain, weight.shape[1] - plain], 1)
+        """Read a module that gives each head `plain` channels of key, and then its value.
+
+        Raises:
+            NotLinearError: If it cannot be absorbed. In a compiled or captured graph, that trips
+                a device assertion instead.
+        """
+        if is_plain_linear(kv_b_proj):
+            weight, bias = kv_b_proj.get_parameter("weight"), None
+        elif has_nonlinear_part(kv_b_proj):
+            raise NotLinearError(_NOT_LINEAR)
+        else:
+            weight, bias, fits = affine_map(kv_b_proj, latents, fp8_scale)
+            if has_sink:  # allow no more than what the identity's almost-zeros leave
+                fits = fits & (bias.abs().amax() <= 2**10 * _almost_zero(latents.dtype))
+                fits, bias = fits & (not _learns_a_bias(kv_b_proj)), None
+            if not _can_read(fits):
+                checks.check_values(fits, _NOT_LINEAR, fits)
+            elif not fits:
+                raise NotLinearError(_NOT_LINEAR)
+        checks.check_shape("kv_b_proj's weight", weight, "out R", R=latents.shape[-1])
+        sizes = key_and_value_sizes(len(weight), heads, plain)
+        to_keys, to_values = weight.unflatten(0, (heads, -1)).split(sizes, 1)
         return cls(to_keys, to_values, None if bias is None else bias.view(heads, -1))
-
-    def check_for_sink(self, latents: Tensor) -> None:
-        """A sink would see a bias of the keys. Allow no more than what `_faint` inputs leave."""
-        if self.bias is not None:
-            bias = self.bias[:, : self.to_keys.shape[1]]
-            message = "with a sink, kv_b_proj must give the keys no bias"
-            checks.check_values(bias.abs() <= 2**10 * _faint(latents.dtype), message, bias)
-
-    def _biased(self, values: Tensor) -> Tensor:
-        return values if self.bias is None else values + self.bias[:, self.to_keys.shape[1] :]
-
-    def keys_and_values(self, latent: Tensor) -> tuple[Tensor, Tensor]:
-        """The per-head form's, `[S,H,size]` each."""
-        k, v = ((latent @ w.flatten(0, 1).T).unflatten(1, w.shape[:2]) for w in self[:2])
-        return k, self._biased(v)
 
     def absorb(self, q_plain: Tensor, q_rotary: Tensor) -> Tensor:
         """The absorbed form's q, which is multiplied by the latent itself."""
@@ -132,4 +177,14 @@ class UpProjection(NamedTuple):
 
     def expand(self, out: Tensor) -> Tensor:
         """Turn the absorbed form's mean of latents `[T,H,rank]` into values."""
-        return self._biased(_by_head(out, self.to_values.mT))
+        values = _by_head(out, self.to_values.mT)
+        if self.bias is None:
+            return values
+        has_keys = out.any(-1, keepdim=True)  # a query without keys gives zeros
+        return values.addcmul(has_keys.to(values.dtype), self.bias[:, self.to_keys.shape[1] :])
+
+    def with_key_bias(self, lse: Tensor, q_plain: Tensor, scale: float) -> Tensor:
+        """Turn the absorbed form's lse into that of the keys which `kv_b_proj` gives."""
+        if self.bias is None:
+            return lse
+        return lse + scale * _by_head(q_plain, self.bias[:, : self.to_keys.shape[1], None])[..., 0]

@@ -76,6 +76,7 @@ def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
     return torch.empty(0, dtype=torch.int32, device="cpu"), None
 
 
+@torch.no_grad()
 def flash_mla_with_kvcache(
     q: Tensor,
     k_cache: Tensor,

@@ -8,9 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from ._shared import checks
+from ._shared.layers import is_plain_linear
 from ._shared.offsets import prepare_key_ranges, prepare_slots
-from ._shared.runtime.sharding import summed, with_summed_gradient
-from .absorbing import UpProjection
+from ._shared.runtime.sharding import is_dtensor, local_heads, summed, with_summed_gradient
+from .absorbing import (
+    NotLinearError,
+    UpProjection,
+    has_nonlinear_part,
+    key_and_value_sizes,
+    output_width,
+)
 from .decode.ops import sparse_mla_decode
 from .forms import decodes, faster_form, slab_size
 from .ops import attention_target, dense_attention_target, every_key, sparse_mla
@@ -27,32 +34,33 @@ class _Inputs(NamedTuple):
     q_rotary: Tensor
     latent: Tensor
     k_rotary: Tensor
-    up: UpProjection
     indices: Tensor | None
     ranges: Tensor
     scale: float
     sink: Tensor | None
 
 
-def _in_per_head_form(x: _Inputs) -> _Attended:
-    k, v = x.up.keys_and_values(x.latent)
+def _in_per_head_form(x: _Inputs, kv_b_proj: nn.Module) -> _Attended:
+    (_, heads, plain), expanded = x.q_plain.shape, local_heads(kv_b_proj(x.latent)).flatten(0, -2)
+    sizes = key_and_value_sizes(expanded.shape[1], heads, plain)
+    k, v = expanded.unflatten(1, (heads, -1)).split(sizes, -1)
     k = torch.cat([k, x.k_rotary[:, None].expand(-1, k.shape[1], -1).to(k.dtype)], -1)
     q = torch.cat([x.q_plain, x.q_rotary], -1)
     values, lse = topk_attn(q, k, v, x.indices, sm_scale=x.scale, key_ranges=x.ranges, sink=x.sink)
     return values, lse, partial(topk_attn_target, q, k, x.indices, lse, key_ranges=x.ranges)
 
 
-def _in_absorbed_form(x: _Inputs) -> _Attended:
-    kv = torch.cat([x.latent, x.k_rotary], -1)
-    options: dict[str, Any] = {"dim_v": x.latent.shape[1], "sm_scale": x.scale, "sink": x.sink}
+def _in_absorbed_form(x: _Inputs, up: UpProjection) -> _Attended:
+    kv, rank = torch.cat([x.latent.flatten(0, -2), x.k_rotary], -1), x.latent.shape[-1]
+    options: dict[str, Any] = {"dim_v": rank, "sm_scale": x.scale, "sink": x.sink}
 
     def slab(q_plain: Tensor, q_rotary: Tensor, chosen: Any, seen: Tensor) -> _Attended:
-        q = x.up.absorb(q_plain, q_rotary)
+        q = up.absorb(q_plain, q_rotary)
         if chosen is None:
             chosen, target = every_key(q, kv), partial(dense_attention_target, q, kv)
         else:
             target = partial(attention_target, q, kv, chosen)
-        if decodes(len(q), *x.latent.shape) and not torch.is_grad_enabled():
+        if decodes(len(q), len(kv), rank) and not torch.is_grad_enabled():
             first, end = seen.split(1, 1)
             slots = first + chosen  # one that wraps is negative, and so ignored
             slots.masked_fill_((chosen < 0) | (slots >= end), -1)
@@ -60,7 +68,8 @@ def _in_absorbed_form(x: _Inputs) -> _Attended:
             out, lse = sparse_mla_decode(q, cache[None], slots, **options)
         else:
             out, lse = sparse_mla(q, kv, chosen, key_ranges=seen, **options)
-        return x.up.expand(out), lse, partial(target, lse=lse, key_ranges=seen)
+        target = partial(target, lse=lse, key_ranges=seen)
+        return up.expand(out), up.with_key_bias(lse, q_plain, x.scale), target
 
     size = slab_size(x.q_plain.shape[1])
     if x.indices is None or len(x.q_plain) <= size:
@@ -101,8 +110,10 @@ def latent_attn(
 
     Args:
         q_plain, q_rotary: `[T,H,Dn]` and `[T,H,Dr]`, the latter rotated. Dr may be 0.
-        latent, k_rotary: `[S,R]`, normalised, and `[S,Dr]`, rotated.
-        kv_b_proj: Any module that is linear in its input, from R to H·(Dn+Dv) channels.
+        latent, k_rotary: `[S,R]`, normalised, and `[S,Dr]`, rotated. The latent may also be
+            `[B,S/B,R]`, so that `kv_b_proj` is called with its batch axis.
+        kv_b_proj: Any module from R to H·(Dn+Dv) channels. It is absorbed only if it is linear to
+            within its own rounding. For any but a plain `nn.Linear`, the host waits for that check.
         indices: As for `sparse_mla`, or None for every visible key.
         offsets, key_ranges, sink: As for `sparse_mla`.
         sm_scale: Defaults to (Dn+Dr)^-½.
@@ -113,20 +124,21 @@ def latent_attn(
         head_mesh: The one-dimensional device mesh among whose ranks the heads are shared out. The
             target and the latent's gradient are summed over it, but k_rotary's gradient is not.
         activation_scale: If `kv_b_proj` divides its input by one fixed number and rounds it to FP8,
-            that number. Its map is then read exactly.
+            that number. Its matrix is then read exactly.
 
     Returns:
         `out` `[T,H,Dv]`, `lse` `[T,H]`, and on request the target. That is `[T,K]`, or without
         indices a function from a slice of n queries to their `[n,S]`, which
-        `dense_indexer_kl_loss` takes. `lse` leaves out any bias of the keys.
+        `dense_indexer_kl_loss` takes.
 
     Raises:
-        TypeError, ValueError: As `sparse_mla` does, and for a sink together with a bias on the
-            keys, which cannot be absorbed.
+        TypeError, ValueError: As `sparse_mla` does, and if `form` is "absorbed" but
+            `kv_b_proj` cannot be absorbed. A compiled or captured graph cannot change its form, so
+            there such a module trips a device assertion unless `form` is "per_head".
     """
     checks.check_shape("q_plain", q_plain, "T H Dn")
-    checks.check_shape("latent", latent, "S R")
-    (tokens, heads, plain), (keys, rank) = q_plain.shape, latent.shape
+    checks.check_shape("latent", latent, "B S R" if getattr(latent, "ndim", 2) == 3 else "S R")
+    (tokens, heads, plain), (keys, rank) = q_plain.shape, latent.flatten(0, -2).shape
     checks.check_shape("q_rotary", q_rotary, "T H Dr", T=tokens, H=heads)
     checks.check_shape("k_rotary", k_rotary, "S Dr", S=keys, Dr=(rotary := q_rotary.shape[2]))
     if form not in (None, "absorbed", "per_head"):
@@ -138,21 +150,39 @@ def latent_attn(
         indices = prepare_slots("indices", indices, q_plain)
     scale = checks.resolve_scale("sm_scale", sm_scale, plain + rotary)
     ranges = prepare_key_ranges(tokens, keys, q_plain.device, offsets, key_ranges)
-    if head_mesh is not None:
-        latent = with_summed_gradient(latent, head_mesh)
     if activation_scale is not None:
         checks.check_shape("activation_scale", activation_scale, "")
-    up = UpProjection.of(kv_b_proj, latent, heads, plain, activation_scale)
-    if sink is not None:
-        up.check_for_sink(latent)
-    if form is None:
-        sizes = plain + rotary, up.to_values.shape[1], rank + rotary
-        topk = None if indices is None else indices.shape[1]
-        form = faster_form(tokens, keys, longest, topk, heads, *sizes)
 
-    in_form = _in_per_head_form if form == "per_head" else _in_absorbed_form
-    x = _Inputs(q_plain, q_rotary, latent, k_rotary, up, indices, ranges, scale, sink)
-    out, lse, target = in_form(x)
+    # A module that holds DTensors sums its input's gradient over the ranks when it is called. Any
+    # other that is not plain may or may not, so it is absorbed.
+    sums_gradient = head_mesh is not None and any(map(is_dtensor, kv_b_proj.parameters()))
+    if not (head_mesh is None or sums_gradient or is_plain_linear(kv_b_proj, with_bias=True)):
+        form = "absorbed"
+    absorbs = form == "absorbed"
+    if form is None and not has_nonlinear_part(kv_b_proj):
+        value = key_and_value_sizes(output_width(kv_b_proj, latent), heads, plain)[1]
+        topk = None if indices is None else indices.shape[1]
+        sizes = heads, plain + rotary, value, rank + rotary
+        absorbs = faster_form(tokens, keys, longest, topk, *sizes) == "absorbed"
+    up = None
+    if absorbs:
+        try:
+            up = UpProjection.of(
+                kv_b_proj,
+                latent,
+                heads,
+                plain,
+                fp8_scale=activation_scale,
+                has_sink=sink is not None,
+            )
+        except NotLinearError:
+            if form == "absorbed":
+                raise
+    if head_mesh is not None and (up is not None or not sums_gradient):
+        latent = with_summed_gradient(latent, head_mesh)
+
+    x = _Inputs(q_plain, q_rotary, latent, k_rotary, indices, ranges, scale, sink)
+    out, lse, target = _in_per_head_form(x, kv_b_proj) if up is None else _in_absorbed_form(x, up)
     if not return_target:
         return out, lse
     finished = partial(over_all_heads, target, head_mesh, sm_scale=scale)

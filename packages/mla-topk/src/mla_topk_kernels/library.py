@@ -13,6 +13,7 @@ from torch.library import custom_op
 from . import reference
 from ._shared.checks import precise_dtype
 from ._shared.runtime.dispatch import for_each_input, namespace_of, running_on
+from ._shared.tangents import refuse_tangents
 
 _NAMESPACE = namespace_of(__name__)
 
@@ -115,6 +116,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _differentiate(
     ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, *unused: None
 ) -> tuple[Tensor | None, ...]:
+    refuse_tangents(grad_out=grad_out, grad_lse=grad_lse)
     *saved, out, lse, sink = ctx.saved_tensors
     grad_out = torch.zeros_like(out) if grad_out is None else grad_out
     grad_lse = torch.zeros_like(lse) if grad_lse is None else grad_lse

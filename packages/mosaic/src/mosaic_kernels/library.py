@@ -16,6 +16,7 @@ from torch.library import custom_op
 from . import reference
 from ._shared.checks import precise_dtype
 from ._shared.runtime.dispatch import for_each_input, namespace_of, running_on, runs_triton
+from ._shared.tangents import refuse_tangents
 
 _NAMESPACE = namespace_of(__name__)
 
@@ -165,6 +166,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def _differentiate(
     ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, unused: None
 ) -> tuple[Tensor | None, ...]:
+    refuse_tangents(grad_out=grad_out, grad_lse=grad_lse)
     q, *saved, keep = ctx.saved_tensors
     grad_out = torch.zeros_like(q) if grad_out is None else grad_out
     return for_each_input(ctx, backward(grad_out, grad_lse, q, *saved, *ctx.options, keep))
@@ -173,7 +175,7 @@ def _differentiate(
 def _save_mixed(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     q, k, v, weights, window, block_size, _count, _compress, _gqa, training, *scoring = inputs
     if not training:
-        raise ValueError("training must be True when an input requires a gradient, got False")
+        raise NotImplementedError("under torch.vmap this op has no backward: use its batch axis")
     _out, *saved = output
     ctx.options = window, block_size, *scoring
     ctx.save_for_backward(q, k, v, weights, *saved)
@@ -184,6 +186,7 @@ def _save_mixed(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -
 def _differentiate_mixed(ctx: Any, grad_out: Tensor | None, *unused: None) -> tuple[Any, ...]:
     if grad_out is None:
         return for_each_input(ctx, [])
+    refuse_tangents(grad_out=grad_out)
     q, k, v, weights, *saved = ctx.saved_tensors
     return for_each_input(ctx, mixed_backward(grad_out, q, k, v, weights, saved, *ctx.options))
 

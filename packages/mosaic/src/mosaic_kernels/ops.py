@@ -14,6 +14,7 @@ from ._shared.checks import precise_dtype
 from ._shared.references.score import Scoring
 from ._shared.runtime.dispatch import runs_triton
 from ._shared.runtime.sharding import is_dtensor, over_heads
+from ._shared.tangents import refuse_tangents
 from .reference import without_padding
 
 HeadGrouping = Literal["released", "gqa"]
@@ -193,6 +194,7 @@ def _stacked_weights(weights: Any, q: Tensor) -> Tensor:
     checks.check_shape(name, weights, "3 B T H 1", B=batch, T=tokens, H=heads)
     checks.check_dtype(name, weights, checks.FLOAT_DTYPES)
     checks.check_same_device(**{"q": q, name: weights})
+    refuse_tangents(**{name: weights})
     return weights
 
 

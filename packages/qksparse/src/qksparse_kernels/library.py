@@ -19,6 +19,7 @@ from ._shared.runtime.dispatch import (
     running_on,
     runs_triton,
 )
+from ._shared.tangents import refuse_tangents
 
 _NAMESPACE = namespace_of(__name__)
 
@@ -205,6 +206,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
+    refuse_tangents(grad_out=grad_out)
     *saved, runs = ctx.saved_tensors
     grads = [] if grad_out is None else backward(grad_out, *saved, *ctx.options, runs)
     return for_each_input(ctx, grads)

@@ -78,15 +78,12 @@ def _head_mesh(layer: Any, heads: int) -> Any:
     )
 
 
-def _static_fp8(kv_b_proj: Any) -> dict[str, Any]:
-    """The calibrated scale of an `FP8Linear` that has one. It may be inside an adapter.
-
-    Other models pass no keyword, and so also run on mla-topk-kernels before 0.9.3.
-    """
+def _static_fp8_scale(kv_b_proj: Any) -> Tensor | None:
+    """The calibrated scale of an `FP8Linear` that has one. It may be inside an adapter."""
     for module in kv_b_proj.modules():
         if (scale := getattr(module, "activation_scale", None)) is not None:
-            return {"activation_scale": scale.reshape(())}
-    return {}
+            return scale.reshape(())
+    return None
 
 
 def attention_forward(
@@ -107,7 +104,7 @@ def attention_forward(
     values, _, *target = latent_attn(
         q_plain.flatten(0, 1),
         q_rotary.flatten(0, 1),
-        latent,
+        latent.unflatten(0, (len(x), -1)),  # peft may give each row an adapter of its own
         k_rotary,
         layer.kv_b_proj,
         chosen,
@@ -117,7 +114,7 @@ def attention_forward(
         return_target=selection is not None and selection.learns,
         max_seqlen=step.layout.longest,
         head_mesh=_head_mesh(layer, q_plain.shape[2]),
-        **_static_fp8(layer.kv_b_proj),
+        activation_scale=_static_fp8_scale(layer.kv_b_proj),
     )
     values = values.reshape(*x.shape[:2], -1)
     if hasattr(layer, "gate_proj"):

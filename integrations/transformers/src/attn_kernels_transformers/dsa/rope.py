@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 
 class Turn(NamedTuple):
@@ -79,6 +80,6 @@ def rotate(rope: Any, turn: Turn, *xs: Tensor) -> tuple[Tensor, ...]:
     fits = cos.shape == sin.shape and cos.shape[:2] in ((1, tokens), (batch, tokens))
     if not (all(map(runs_kernel, xs)) and fits and turn.size <= cos.shape[2]):
         return tuple(by_definition(x, cos, sin, turn) for x in xs)
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() or any(unpack_dual(x).tangent is not None for x in (*rope, *xs)):
         return _Launch.apply(cos, sin, turn, *xs)
     return _launch(xs, cos, sin, turn)

@@ -22,11 +22,8 @@ class Indexer(LightningIndexer):
     def forward(  # type: ignore[override]
         self, x: Tensor, rope: Any, step: Step, cache: Any, layer_idx: int
     ) -> Index:
-        packed = x.flatten(0, 1)
         cos, sin = (table.expand(len(x), -1, -1).flatten(0, 1) for table in rope)
-        q, weights, k = (
-            y.unflatten(0, x.shape[:2]) for y in self.project(packed, packed, (cos, sin))
-        )
+        q, weights, k = (y.unflatten(0, x.shape[:2]) for y in self.project(x, x, (cos, sin)))
         index = token_index(q, weights, k, self.index_topk, step.layout, cache, layer_idx)
         return index._replace(averages=False)
 

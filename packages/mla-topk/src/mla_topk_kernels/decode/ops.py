@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .._shared import checks
 from .._shared.runtime.sharding import over_heads
+from .._shared.tangents import refuse_tangents
 from ..ops import MAX_DIM
 from . import library
 from .reference import ROTARY, ROW_BYTES, VALUES
@@ -40,10 +41,10 @@ def write_latents(cache: Tensor, kv: Tensor, slots: Tensor) -> None:
     checks.check_shape("kv", kv, "T D")
     checks.check_dtype("kv", kv, checks.FLOAT_DTYPES)
     _check_cache(cache, kv, "kv")
+    refuse_tangents(kv=kv)
     library.write(cache, kv, checks.prepare_index_tensor("slots", slots, "T", cache, T=kv.shape[0]))
 
 
-@torch.no_grad()
 @over_heads(1, q=1, sink=0)
 def sparse_mla_decode(
     q: Tensor,
@@ -55,7 +56,9 @@ def sparse_mla_decode(
     sink: Tensor | None = None,
     num_splits: int | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """`sparse_mla` for a few queries, on the chosen slots of a paged cache. It has no gradient.
+    """`sparse_mla` for a few queries, on the chosen slots of a paged cache.
+
+    It has no gradient, and a backward through it raises.
 
     Args:
         q: `[T,H,D]`. On CUDA, bf16 or fp16 (or fp32 under autocast).
@@ -77,6 +80,7 @@ def sparse_mla_decode(
     checks.check_shape("q", q, "T H D")
     _check_cache(cache, q, "q")
     (q,) = checks.to_working_dtype(q=q)
+    refuse_tangents(cache=cache)
     checks.check_dtype("cache, for this q,", cache, (q.dtype, torch.uint8))
     slots = checks.prepare_index_tensor("slots", slots, "T K", cache, T=q.shape[0])
     dim_v = checks.check_integer("dim_v", dim_v, least=1)

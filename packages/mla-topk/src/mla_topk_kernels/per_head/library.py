@@ -11,6 +11,7 @@ from torch.library import custom_op
 
 from .._shared.checks import precise_dtype
 from .._shared.runtime.dispatch import for_each_input, namespace_of, running_on, runs_triton
+from .._shared.tangents import refuse_tangents
 from ..reference import sink_gradient
 from . import reference
 
@@ -109,6 +110,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
+    refuse_tangents(grad_out=grad_out, grad_lse=grad_lse)
     *saved, lse, sink = ctx.saved_tensors
     *grads, delta = backward(grad_out, grad_lse, *saved, lse, ctx.scale)
     grad_sink = None if sink is None else sink_gradient(sink, lse, delta)
