@@ -172,3 +172,20 @@ def test_what_the_caches_operations_refuse():
         cache.crop(-1)
     with pytest.raises(ValueError, match="lengths"):
         cache.crop(torch.tensor([1, 2, 3]))
+
+
+@pytest.mark.parametrize("length", [2**31, 2**70, torch.tensor([2**32 + 1])])
+def test_cropping_to_a_huge_length_keeps_everything(device, dtype, length):
+    cache = DeltaFormerCache()
+    in_steps(make_inputs(1, 5, 1, 16, dtype=dtype, device=device)[0], [5], cache)
+    cache.crop(length)
+    assert cache.layers[0].lengths.tolist() == [5]
+
+
+def test_a_cache_whose_rows_are_reset_stops_growing():
+    (inputs, _), cache = make_inputs(2, 10, 1, 16), DeltaFormerCache()
+    for _ in range(100):
+        cache.reset(torch.arange(2))
+        out = in_steps(inputs, [10], cache)
+    assert_equals_full_forward(out, inputs)
+    assert cache.layers[0].u.shape[1] == 266

@@ -45,7 +45,7 @@ def test_packing_needs_one_row():
 def test_bad_caches():
     with pytest.raises(TypeError, match="cache must be a DeltaFormerCache, got dict"):
         deltaformer_decode(x, x, x, cache={})
-    with pytest.raises(ValueError, match="capacity must be a positive int"):
+    with pytest.raises(ValueError, match="capacity must be at least 1"):
         DeltaFormerCache(0)
 
 

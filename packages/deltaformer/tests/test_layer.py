@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 from deltaformer_kernels import DeltaFormerAttention, DeltaFormerCache, reference
 from deltaformer_kernels._shared.accuracy import assert_accurate
+from deltaformer_kernels._shared.layers import rope_tables
 
 OPTIONS = [{}, {"num_kv_heads": 1, "qkv_bias": True, "qk_norm": True, "rope_theta": 500.0}]
 
@@ -151,10 +152,36 @@ def test_keywords_that_would_change_the_result_are_named():
         layer(x.view(2, 2, 128), cu_seq_lens_q=torch.tensor([0, 1, 4]))
     with pytest.raises(TypeError, match="cache must be a DeltaFormerCache"):
         layer(x, cache=())
-    with pytest.warns(UserWarning, match="ignores sliding_window"):
-        layer(x, sliding_window=2)
+    with pytest.warns(UserWarning, match="ignores colour"):
+        layer(x, colour=2)
     with pytest.warns(UserWarning, match="attention_mask requires a gradient, but gets none"):
         layer(x, torch.ones(1, 4, requires_grad=True))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *[("sliding_window", 4), ("window_size", (3, 0)), ("dropout_p", 0.1), ("scaling", 1.0)],
+        *[(name, torch.ones(2)) for name in ("alibi_slopes", "s_aux", "seq_idx", "cu_seqlens_q")],
+    ],
+)
+def test_another_result_is_refused(name, value, compiled):
+    torch.compiler.reset()
+    layer = torch.compile(make_layer(), backend="eager") if compiled else make_layer()
+    with pytest.raises(ValueError, match=name):
+        layer(torch.randn(1, 9, 128), **{name: value})
+
+
+@pytest.mark.filterwarnings("error")
+def test_neutral_keywords_and_given_rope_tables():
+    layer, x = make_layer(), torch.randn(1, 9, 128)
+    neutral = {"window_size": [-1, -1], "sliding_window": None, "scaling": layer.head_dim**-0.5}
+    assert torch.equal(layer(x, **neutral)[0], layer(x)[0])
+    tables = rope_tables(torch.arange(9)[None], layer.head_dim, 50.0, x.dtype)
+    given = layer(x, position_embeddings=[table.repeat(1, 1, 2) for table in tables])[0]
+    layer.rope_theta = 50.0
+    torch.testing.assert_close(given, layer(x)[0])
 
 
 def test_autocast_keeps_one_copy_of_the_input_unless_a_hook_watches():

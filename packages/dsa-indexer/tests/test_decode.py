@@ -114,7 +114,7 @@ def test_opcheck_and_compile(make):
     x = make([70, 9], fp8=False)
     x.cache.nan_to_num_()
     new = x.page_table[:, 0] * 64
-    torch.library.opcheck(library.write, (x.cache, x.q[:, 0], new, False))
+    torch.library.opcheck(library.write, (x.cache, x.q[:, 0], new, False, True))
     torch.library.opcheck(library.topk, (*x[:2], None, *x[2:], None, 8, 0.1))
 
     def step(q, cache):
@@ -185,3 +185,40 @@ def test_other_gpus_kernels(fp8):
         write_keys(written := x.cache.clone(), k, slots)
     write_keys(x.cache, k, slots)
     torch.testing.assert_close(written, x.cache, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dim", [128, 40])
+def test_a_cache_without_the_hadamard_rotation(make, dim):
+    """vLLM's keys are only scaled and rounded."""
+    x, options = make([64], 8, dim), {"scale_fmt": "ue8m0", "hadamard": False}
+    k, page = torch.randn_like(x.q[:, :1].expand(-1, 64, -1)[0]), int(x.page_table[0, 0])
+    write_keys(x.cache, k, torch.arange(64, device=k.device) + 64 * page, **options)
+    keys, scales = (part[page] for part in reference.keys_and_scales(x.cache))
+    assert torch.equal(scales, (k.float().abs().amax(1) / 448).log2().ceil().exp2())
+    expected = (k.float() / scales[:, None]).to(torch.float8_e4m3fn)
+    assert torch.equal(keys[:, :dim], expected.view(torch.uint8))
+    assert torch.equal(quantize_fp8(k, **options)[0].view(torch.uint8), keys)
+
+    chosen = assert_selects_best(x, 16, **options)[0]
+    every_key = torch.tensor([[0, 64]])
+    assert torch.isin(chosen, indexer_topk(*x[:2], k, 16, key_ranges=every_key)[0]).sum() >= 14
+
+
+@both_caches
+@pytest.mark.parametrize("page_size", [64, 48])
+def test_ragged_pages_with_gaps_between_them(make, fp8, page_size):
+    x = make([0, 65, 300], 16, fp8=fp8, page_size=page_size)
+    layers = torch.stack([x.cache.flip(0), x.cache, x.cache.flip(0)], 1)
+    strided, before = x._replace(cache=layers[:, 1]), layers.clone()
+    for cache in (x.cache, strided.cache):
+        write_keys(cache, x.q[:, 0], x.page_table[2, :3] * page_size + 5)
+    before[:, 1] = x.cache
+    assert torch.equal(layers.view(torch.uint8), before.view(torch.uint8))
+    torch.testing.assert_close(indexer_topk_decode(*strided, 20), indexer_topk_decode(*x, 20))
+
+
+@pytest.mark.parametrize("slots", [2**29, 2**31])
+def test_a_page_table_that_is_too_wide(make, slots):
+    x = make([5])
+    with pytest.raises(ValueError, match="a row of page_table must have at most 134217728 keys"):
+        indexer_topk_decode(*x._replace(page_table=x.page_table.expand(1, slots // 64)), 4)

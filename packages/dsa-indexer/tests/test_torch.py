@@ -40,7 +40,9 @@ def test_opcheck(device, dtype):
     leaves = [x.clone().requires_grad_() for x in inputs]
     torch.library.opcheck(library.kl_loss, (*leaves, indices, ranges, probs.square(), None, 0.1))
     torch.library.opcheck(library.backward, (probs, probs[:, 0], *inputs, indices, ranges, 0.1))
-    torch.library.opcheck(library.quantize, (inputs[0],), test_utils=["test_faketensor"])
+    torch.library.opcheck(
+        library.quantize, (inputs[0], False, True), test_utils=["test_faketensor"]
+    )
 
 
 @each_op

@@ -204,7 +204,7 @@ def test_huge_equal_scores_give_the_mean(make, size):
 @pytest.mark.parametrize("pattern", SHARP)
 @pytest.mark.parametrize("heads", [16, 64])
 def test_sharp_heads(device, dtype, heads, pattern):
-    tokens = 400 if device == "cuda" else 70
+    tokens = 400 if device == "cuda" else 80
     x = make_inputs(tokens, heads, tokens, dtype=dtype, device=device)
     sharpen(x.q, x.kv[:, None], pattern)
     assert_matches_definition(x)

@@ -44,3 +44,13 @@ def test_flash_mla_conventions(device, dtype, heads):
         assert_accurate(*trio)
     assert results[1][1].isneginf().all()
     assert results[2][1].isposinf().all()
+
+
+def test_the_prefill_writes_to_out(device, dtype):
+    q, kv = (torch.randn(4, n, 64, dtype=dtype, device=device) for n in (2, 1))
+    inputs = q, kv, torch.arange(4, device=device).expand(4, 1, 4), 0.1, 32
+    out = q.new_empty(4, 5, 32)[:, :2]
+    assert flash_mla_sparse_fwd(*inputs, out=out)[0] is out
+    assert torch.equal(out, flash_mla_sparse_fwd(*inputs)[0])
+    with pytest.raises(ValueError, match="out must have shape"):
+        flash_mla_sparse_fwd(*inputs, out=q)

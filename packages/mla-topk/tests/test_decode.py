@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mla_topk_kernels import (
+    FlashMLASchedMeta,
     flash_mla_with_kvcache,
     get_mla_metadata,
     sparse_mla,
@@ -15,11 +16,13 @@ from mla_topk_kernels import (
 from mla_topk_kernels._shared.accuracy import get_err_ratio
 from mla_topk_kernels._shared.dev.testing import (
     HUGE,
+    SHARP,
     acting_as,
     assert_is_mean,
     capture,
     deterministic,
     no_host_sync,
+    sharpen,
 )
 from mla_topk_kernels.decode import library, reference
 from mla_topk_kernels.decode.testing import assert_matches_definition, make_inputs
@@ -120,7 +123,7 @@ def test_huge_equal_scores_give_the_mean(device, dtype, size):
         ({"cache": torch.zeros(2, 4, 576).byte()}, ValueError, "rows of 656 bytes"),
         ({"cache": torch.zeros(2, 4, 512)}, ValueError, r"\[pages, page_size, D=576\]"),
         ({"cache": torch.zeros(2, 4, 576).half()}, TypeError, "cache, for this q, must be"),
-        ({"cache": torch.zeros(2, 8, 576)[:, ::2]}, ValueError, "cache must be contiguous"),
+        ({"cache": torch.zeros(2, 8, 576)[:, ::2]}, ValueError, "must have contiguous pages"),
         ({"slots": torch.zeros(2, 3)}, TypeError, "slots must be torch.int32"),
         ({"slots": torch.zeros(1, 3).int()}, ValueError, r"slots must have shape \[T=2, K\]"),
         ({"num_splits": 0}, ValueError, "num_splits must be at least 1"),
@@ -161,6 +164,10 @@ def test_flash_mla_conventions(device, dtype):
     torch.testing.assert_close(lse[1], sparse_mla_decode(*last)[1].T)
     assert not out[0].any()
     assert lse[0].isposinf().all()
+    assert isinstance(get_mla_metadata()[0], FlashMLASchedMeta)
+    buffer = torch.empty_like(out)
+    assert flash_mla_with_kvcache(*inputs, FlashMLASchedMeta(), **options, out=buffer)[0] is buffer
+    assert torch.equal(buffer, out)
     for change in ({"indices": None}, {"causal": True}, {"extra_k_cache": x.cache}):
         with pytest.raises(ValueError, match=next(iter(change))):
             flash_mla_with_kvcache(*inputs, **options | change)
@@ -259,3 +266,45 @@ def test_other_gpus_kernels(fp8):
         assert_matches_definition(
             make_inputs(5, 40, 700, fp8=fp8, dtype=torch.bfloat16, device="cuda")
         )
+
+
+@interpreted
+def test_scales_are_written_as_powers_of_two(device, dtype):
+    """FlashMLA on Blackwell drops a scale's mantissa."""
+    kv = torch.randn(16, 576, dtype=dtype, device=device)
+    cache = torch.zeros(1, 16, 656, dtype=torch.uint8, device=device)
+    write_latents(cache, kv, torch.arange(16, device=device))
+    cache[0, :, 512:528].view(torch.int32).bitwise_and_(0x7F800000)
+    assert get_err_ratio(reference.unpack(cache[0], torch.float32), kv) < 0.03
+
+
+@interpreted
+def test_any_scale_is_read(device, dtype):
+    x = make_inputs(2, 16, 70, dtype=dtype, device=device)
+    scales = x.cache[1:, :, 512:528].view(torch.float32)
+    scales *= 1 + torch.rand_like(scales)
+    assert_matches_definition(x)
+
+
+@interpreted
+@both_caches
+@pytest.mark.parametrize("page_size", [64, 24])
+def test_ragged_pages_with_gaps_between_them(device, dtype, fp8, page_size):
+    x = make_inputs(3, 16, 70, fp8=fp8, page_size=page_size, dtype=dtype, device=device)
+    x.slots[0, ::5] = -1
+    layers = torch.stack([x.cache.flip(0), x.cache, x.cache.flip(0)], 1)
+    strided, before = x._replace(cache=layers[:, 1]), layers.clone()
+    for cache in (x.cache, strided.cache):
+        write_latents(cache, x.q[:, 0], x.slots[1, :3])
+    before[:, 1] = x.cache
+    assert torch.equal(layers.view(torch.uint8), before.view(torch.uint8))
+    torch.testing.assert_close(sparse_mla_decode(*strided), sparse_mla_decode(*x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("pattern", [x for x in SHARP if x != "previous token"])
+def test_sharp_heads(device, dtype, pattern):
+    x = make_inputs(4, 16, 500, fp8=False, dtype=dtype, device=device)
+    x.slots[:] = torch.arange(64, 564)
+    sharpen(x.q, x.cache.view(-1, 1, 576)[64:564], pattern)
+    assert_matches_definition(x)
+    assert_matches_definition(x, num_splits=1)

@@ -60,7 +60,7 @@ def test_every_kernel_compiles_and_fits(compiler_log, arch, heads, dim, dim_v):
         compiling.compile_only(arch) as compiled,
     ):
         launch_all(4, heads, 8, dim, dim_v)
-        assert len(shared_bytes) + len(compiled) == 4 + (heads == 32)  # which makes teams
+        assert len(shared_bytes) + len(compiled) == 5 + (heads == 32)  # which makes teams
         if dim == 576:
             with deterministic():
                 launch_all(4, heads, 8, dim, dim_v)
@@ -89,7 +89,7 @@ def test_new_lengths_compile_nothing():
     with tilelang_tools.compile_only(90, compile=False) as variants:
         for tokens, heads, topk in ((1, 33, 1), (77, 64, 50), (256, 48, 2048)):
             launch_all(tokens, heads, topk)
-    assert len(variants) == 4
+    assert len(variants) == 5
 
 
 def launch_per_head(tokens, keys, heads, kv_heads, dim, dim_v):

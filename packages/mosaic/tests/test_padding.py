@@ -23,6 +23,7 @@ from mosaic_kernels._shared.dev.testing import (
     fill_with_garbage,
     output_and_gradients,
 )
+from mosaic_kernels._shared.layers import without_padding
 from mosaic_kernels.testing import make_inputs, random_blocks
 
 
@@ -35,7 +36,7 @@ def ragged_mask(tokens, device):
 
 def poisoned(op, keep):
     def run(q, k, v, *weights):
-        q, k, v = (reference.without_padding(x, keep, torch.nan) for x in (q, k, v))
+        q, k, v = (without_padding(x, keep, torch.nan) for x in (q, k, v))
         return op(q, k, v, *(x.where(keep[..., None, None], torch.nan) for x in weights))
 
     return run
@@ -52,7 +53,7 @@ def test_ragged_selected_blocks(device, dtype, dim, block_size):
 
     def definition(*x):
         out, _ = reference.dense_attn(*x, indices, block_size, dim**-0.5, keep=keep)
-        return reference.without_padding(out, keep)
+        return without_padding(out, keep)
 
     named = dict(zip("qkv", inputs, strict=True))
     for x in assert_op_accurate(poisoned(op, keep), definition, named, grad_out):

@@ -147,7 +147,7 @@ def test_softcap(device, dtype):
 
 @pytest.mark.parametrize("pattern", SHARP)
 def test_sharp_heads(device, dtype, pattern):
-    inputs, grad_out = make_inputs(1, 256, 1, 64, dtype=dtype, device=device)
+    inputs, grad_out = make_inputs(1, 256, 2, 64, kv_heads=1, dtype=dtype, device=device)
     sharpen(*inputs[:2], pattern)
     indices = torch.tensor([[0, 2], [0, 1], [1, 2], [3, 1]], device=device).view(1, 4, 1, 2)
     assert_sparse_matches_definition(inputs, grad_out, indices, 64)

@@ -198,3 +198,20 @@ def test_sharp_heads(device, dtype, pattern):
     sharpen(q, k, pattern)
     out = hash_sparse_attn(q[:, -2:], k, v, buckets[0][:, -2:], buckets[1])
     assert_is_the_end(out, inputs, buckets)
+
+
+@pytest.mark.parametrize("length", [2**31, torch.tensor([2**32 + 1])])
+def test_cropping_to_a_huge_length_keeps_everything(device, dtype, length):
+    (inputs, _), cache = make_inputs(1, 5, 1, 16, dtype=dtype, device=device), QKSparseCache()
+    in_steps(inputs, random_buckets(inputs, 1), cache, [0, 5])
+    cache.crop(length)
+    assert cache.layers[0].counts.tolist() == [[5]]
+
+
+def test_compiled_decoding_takes_any_number_of_keys(device, dtype):
+    compiled = torch.compile(hash_sparse_attn, fullgraph=True, dynamic=True, backend="aot_eager")
+    for keys in (30, 50):
+        (q, k, v), _ = make_inputs(2, keys, 2, 16, dtype=dtype, device=device)
+        q_bucket, k_bucket = random_buckets([q, k], 2)
+        inputs = q[:, -1:], k, v, q_bucket[:, -1:], k_bucket
+        assert torch.equal(compiled(*inputs), hash_sparse_attn(*inputs))

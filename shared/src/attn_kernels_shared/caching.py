@@ -8,6 +8,8 @@ from torch import Tensor
 
 from .checks import INDEX_DTYPES, check_dtype, check_shape, check_values
 
+_LONGEST = 2**31 - 1  # lengths are int32
+
 
 def reorder_rows(layer: Any, names: Sequence[str], rows: Tensor) -> None:
     """Make row i of these attributes what row `rows[i]` was: in place, if their number stays."""
@@ -23,13 +25,15 @@ def reorder_rows(layer: Any, names: Sequence[str], rows: Tensor) -> None:
 
 def crop_lengths(current: Tensor, lengths: int | Tensor) -> None:
     """Lower `current` `[B]` in place to at most `lengths`, which is one number or `[B]`."""
-    wanted = torch.as_tensor(lengths, device="cpu" if isinstance(lengths, int) else None)
+    if isinstance(lengths, int):
+        lengths = torch.tensor(max(-1, min(lengths, _LONGEST)), device="cpu")
+    wanted = torch.as_tensor(lengths)
     check_dtype("lengths", wanted, INDEX_DTYPES)
     check_values(wanted >= 0, "lengths must not be negative", wanted)
     if wanted.ndim:
         check_shape("lengths", wanted, "B", B=len(current))
         wanted = wanted.to(current.device)
-    current.copy_(current.minimum(wanted))
+    current.copy_(current.minimum(wanted.clamp(max=_LONGEST)))
 
 
 def refuse_capture(x: Tensor) -> None:

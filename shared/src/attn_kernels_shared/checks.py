@@ -13,6 +13,7 @@ from .tangents import refuse_tangents
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 FLOAT_DTYPES = (*HALF_DTYPES, torch.float32, torch.float64)
 INDEX_DTYPES = (torch.int32, torch.int64)
+MAX_CAPACITY = 2**27  # the tokens of one sequence in a cache
 
 
 def precise_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -73,12 +74,14 @@ def check_head_size(name: str, x: Tensor, limit: int = 256) -> None:
         )
 
 
-def check_integer(name: str, value: Any, *, least: int) -> int:
-    """Require an integer of at least `least`. Return it as Python's own, if it was NumPy's."""
+def check_integer(name: str, value: Any, *, least: int, most: int | None = None) -> int:
+    """Require an integer within the bounds. Return it as Python's own, if it was NumPy's."""
     if isinstance(value, bool) or not isinstance(value, (int, Integral, torch.SymInt)):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
     if value < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
+    if most is not None and value > most:
+        raise ValueError(f"{name} must be at most {most}, got {value}")
     return cast(int, value if isinstance(value, (int, torch.SymInt)) else int(value))
 
 
@@ -205,13 +208,23 @@ def with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
     return (-q, -scale) if scale else (0 * q, 1.0)
 
 
+def page_gap(cache: Tensor) -> int:
+    """The elements between one page and the next, where an engine may keep other layers' pages."""
+    pages, page_size, width = cache.shape
+    return cache.stride(0) - page_size * width if pages > 1 else 0
+
+
 def check_cache(cache: Tensor, like: Tensor, name: str) -> None:
     """Require a paged cache that can be read and written in place, on the device of `like`."""
     check_shape("cache", cache, "pages page_size width")
     check_dtype("cache", cache, (*(HALF_DTYPES if cache.is_cuda else FLOAT_DTYPES), torch.uint8))
     check_same_device(**{name: like, "cache": cache})
-    if not cache.is_contiguous():
-        raise ValueError(f"cache must be contiguous, got strides {cache.stride()}")
+    gap = page_gap(cache) * cache.itemsize
+    if not cache[:1].is_contiguous() or gap < 0 or gap % 16:
+        raise ValueError(
+            "cache must have contiguous pages, with gaps of a multiple of 16 bytes between them, "
+            f"got shape {list(cache.shape)} and strides {cache.stride()}"
+        )
     if cache.shape[1] == 0 or cache.shape[0] * cache.shape[1] >= 2**31:
         raise ValueError(
             f"cache needs a page size above 0, and under 2^31 slots, got {list(cache.shape)}"

@@ -40,6 +40,15 @@ def is_plain_linear(module: nn.Module, with_bias: bool = False) -> bool:
     return is_plain and not any(len(registered) for registered in hooks)
 
 
+def without_padding(x: Tensor, keep: Tensor | None, fill: float = 0) -> Tensor:
+    """Fill the tokens that a bool `keep`, over x's first axes, does not keep.
+
+    A layer does so to its input and its output, because a NaN in padding, or in its upstream
+    gradient, would reach the gradients of the weights.
+    """
+    return x if keep is None else x.where(keep.view(*keep.shape, *[1] * (x.ndim - keep.ndim)), fill)
+
+
 def rope_tables(
     positions: Tensor, dim: int, theta: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:

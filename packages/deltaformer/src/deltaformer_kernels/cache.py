@@ -7,6 +7,8 @@ from torch import Tensor
 
 from ._shared.caching import crop_lengths, refuse_capture, reorder_rows
 from ._shared.checks import (
+    MAX_CAPACITY,
+    check_integer,
     check_same_device,
     check_shape,
 )
@@ -28,6 +30,15 @@ class LayerCache:
     lengths: Tensor
     bound: int
 
+    def make_room(self, tokens: int) -> None:
+        """Grow if need be. Padding, `crop` and `reset` leave the lengths below their bound."""
+        self.bound += tokens
+        if self.bound > (capacity := self.u.shape[1]):
+            if len(self.lengths) and not torch.compiler.is_compiling():
+                self.bound = int(self.lengths.max()) + tokens
+            if 8 * self.bound > 7 * capacity:
+                self.k, self.u = (_resized(x, self.bound * 3 // 2) for x in (self.k, self.u))
+
 
 def _resized(x: Tensor, capacity: int) -> Tensor:
     resized = x.new_zeros(x.shape[0], capacity, *x.shape[2:])
@@ -39,17 +50,18 @@ class DeltaFormerCache:
     """The decoding state of a whole model, filled by `deltaformer_decode` or the layer.
 
     Args:
-        capacity: The most tokens that a sequence may reach. With None the cache grows as needed.
-            A fixed capacity never reallocates, which CUDA graphs need. Overrunning it raises on
-            the CPU and trips a device assertion on CUDA.
+        capacity: The most tokens that a sequence may reach, up to 2^27. A fixed capacity never
+            reallocates or waits for the device, which CUDA graphs need. Overrunning it raises on
+            the CPU and trips a device assertion on CUDA. With None the cache grows as needed, and
+            asks the device for its lengths whenever it might be full.
 
     Attributes:
         layers: A `LayerCache` for each layer index that has been used.
     """
 
     def __init__(self, capacity: int | None = None) -> None:
-        if capacity is not None and (not isinstance(capacity, int) or capacity < 1):
-            raise ValueError(f"capacity must be a positive int or None, got {capacity!r}")
+        if capacity is not None:
+            capacity = check_integer("capacity", capacity, least=1, most=MAX_CAPACITY)
         self.capacity = capacity
         self.layers: dict[int, LayerCache] = {}
 
@@ -85,7 +97,7 @@ class DeltaFormerCache:
     def reserve(self, layer_idx: int, q: Tensor, k: Tensor) -> LayerCache:
         """Return a layer that has begun, once it is known to suit these tokens and have room."""
         layer = self.layers[layer_idx]
-        batch, capacity, heads, dim = layer.u.shape
+        batch, _, heads, dim = layer.u.shape
         check_shape("q, to suit the cache,", q, "B T H D", B=batch, H=heads, D=dim)
         check_shape("k, to suit the cache,", k, "B T Hkv D", Hkv=layer.k.shape[2])
         check_same_device(cache=layer.u, q=q)
@@ -93,7 +105,5 @@ class DeltaFormerCache:
             raise TypeError(f"q must have the cache's dtype, {layer.u.dtype}, got {q.dtype}")
         if self.capacity is None:
             refuse_capture(q)
-            layer.bound += q.shape[1]
-            if layer.bound > capacity:
-                layer.k, layer.u = (_resized(x, layer.bound * 3 // 2) for x in (layer.k, layer.u))
+            layer.make_room(q.shape[1])
         return layer

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from . import keywords
 from ._shared import checks
-from ._shared.layers import RMSNorm, is_plain_linear, rope_tables, rotate
+from ._shared.layers import RMSNorm, is_plain_linear, rope_tables, rotate, without_padding
 from ._shared.offsets import prepare_token_indices
 from .cache import DeltaFormerCache
 from .ops import check_packing, deltaformer_attn, deltaformer_decode
@@ -72,8 +72,13 @@ class DeltaFormerAttention(nn.Module):
             self.q_norm = RMSNorm(self.head_dim, eps=1e-5)
             self.k_norm = RMSNorm(self.head_dim, eps=1e-5)
 
-    def project(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """Return q, k, v and β for `x` `[B,T,hidden_size]` at `positions` `[B or 1,T]`."""
+    def project(
+        self, x: Tensor, positions: Tensor, rope: tuple[Tensor, Tensor] | None = None
+    ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """Return q, k, v and β for `x` `[B,T,hidden_size]` at `positions` `[B or 1,T]`.
+
+        `rope` is a cos and a sin `[B or 1,T,1,D/2]` to use in the place of those positions' own.
+        """
         x = _rounded_once(x, self.q_proj, self.k_proj, self.v_proj, self.b_proj)
         q, k, v = (
             projection(x).unflatten(-1, (-1, self.head_dim))
@@ -81,7 +86,9 @@ class DeltaFormerAttention(nn.Module):
         )
         if self.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        cos, sin = rope_tables(positions[:, :, None], self.head_dim, self.rope_theta, q.dtype)
+        cos, sin = rope or rope_tables(
+            positions[:, :, None], self.head_dim, self.rope_theta, q.dtype
+        )
         q, k = (rotate(y, cos, sin, interleaved=False) for y in (q, k))
         return q, k, v, self.b_proj(x)
 
@@ -106,13 +113,15 @@ class DeltaFormerAttention(nn.Module):
             use_cache: Start a cache if none is given.
             **kwargs: `cu_seqlens`, or transformers' `cu_seq_lens_q`, packs sequences as in
                 `deltaformer_attn`. `cache` is another name for `past_key_values`. `position_ids`
-                must rise as the layer's own do. A keyword that asks for another result, such as
-                `is_causal=False`, raises, and one that is not known warns.
+                must rise as the layer's own do, and `position_embeddings` replace its RoPE tables.
+                A keyword that asks for another result, such as `sliding_window`, raises, and one
+                that is not known warns.
         """
         x, mask = hidden_states, attention_mask
         checks.check_shape("hidden_states", x, "B T hidden_size", hidden_size=self.hidden_size)
         batch, tokens, _ = x.shape
-        keywords.check_others(kwargs)
+        keywords.check_others(kwargs, self.head_dim**-0.5)
+        rope = keywords.rope_of(kwargs, tokens, self.head_dim)
         cache = keywords.cache_of({**kwargs, "past_key_values": past_key_values})
         if cache is None and use_cache:
             cache = DeltaFormerCache()
@@ -134,17 +143,16 @@ class DeltaFormerAttention(nn.Module):
             positions = keep.cumsum(1) - 1
         if kwargs.get("position_ids") is not None:
             keywords.check_positions(kwargs["position_ids"], positions, keep)
-        if keep is not None:  # NaN in padding would reach the weights' gradients
-            x = torch.where(keep[..., None], x, 0)
+        x = without_padding(x, keep)
 
         if cache is None:
-            out = deltaformer_attn(*self.project(x, positions), mask, offsets)
+            out = deltaformer_attn(*self.project(x, positions, rope), mask, offsets)
         else:
             index = id(self) if self.layer_idx is None else self.layer_idx
             if index in cache.layers:
                 lengths = cache.layers[index].lengths
                 checks.check_shape("hidden_states, to suit the cache,", x, "B T E", B=len(lengths))
                 positions = positions + lengths[:, None]
-            inputs = self.project(x, positions)
+            inputs = self.project(x, positions, rope)
             out = deltaformer_decode(*inputs, mask, cache=cache, layer_idx=index)
-        return self.o_proj(out.flatten(2)), None, cache
+        return without_padding(self.o_proj(out.flatten(2)), keep), None, cache

@@ -27,10 +27,17 @@ def check_shapes(q: Tensor, weights: Tensor, k: Tensor) -> None:
     check_queries(q, weights)
     checks.check_shape("k", k, "S D", D=q.shape[2])
     checks.check_same_device(q=q, k=k)
+    check_keys_of_a_query("k", k.shape[0])
+
+
+def check_keys_of_a_query(name: str, keys: int) -> None:
+    """A query's scores must fit the scratch memory."""
+    if keys > checks.MAX_CAPACITY:
+        raise ValueError(f"{name} must have at most {checks.MAX_CAPACITY} keys, got {keys}")
 
 
 def check_topk(topk: int, q: Tensor) -> int:
-    topk = checks.check_integer("topk", topk, least=0)
+    topk = checks.check_integer("topk", topk, least=0, most=2**20)
     if q.is_cuda and topk > MAX_TOPK:
         raise ValueError(f"topk must be at most {MAX_TOPK} on CUDA, got {topk}")
     return topk

@@ -101,14 +101,14 @@ def dense_kl_loss(
 
 
 @custom_op(f"{_NAMESPACE}::quantize", mutates_args=())
-def quantize(x: Tensor, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor, ue8m0: bool, hadamard: bool) -> tuple[Tensor, Tensor]:
     """See `reference.quantize`."""
     with running_on(x):
         if not (x.is_cuda and x.numel()):
-            return reference.quantize(x, ue8m0)
+            return reference.quantize(x, ue8m0, hadamard)
         from . import kernels
 
-        return kernels.quantize(x, ue8m0)
+        return kernels.quantize(x, ue8m0, hadamard)
 
 
 @topk.register_fake
@@ -139,7 +139,7 @@ def _dense_shapes(q: Tensor, weights: Tensor, k: Tensor, *others: Any) -> tuple[
 
 
 @quantize.register_fake
-def _quantize_shapes(x: Tensor, ue8m0: bool = False) -> tuple[Tensor, ...]:
+def _quantize_shapes(x: Tensor, *options: bool) -> tuple[Tensor, ...]:
     width = reference.rotated_size(int(x.shape[-1]))
     rounded = x.new_empty(*x.shape[:-1], width, dtype=torch.float8_e4m3fn)
     return rounded, x.new_empty(x.shape[:-1], dtype=torch.float32)

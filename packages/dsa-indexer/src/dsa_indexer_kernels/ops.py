@@ -12,7 +12,9 @@ from .inputs import MAX_TOPK as MAX_TOPK
 
 @torch.no_grad()
 @over_heads((-2, -1), x=-2)
-def quantize_fp8(x: Tensor, *, scale_fmt: str | None = None) -> tuple[Tensor, Tensor]:
+def quantize_fp8(
+    x: Tensor, *, scale_fmt: str | None = None, hadamard: bool = True
+) -> tuple[Tensor, Tensor]:
     """Rotate each row of `x` `[...,D]` by a Hadamard matrix, and round it to e4m3.
 
     The rotation keeps dot products, and spreads a large channel over all of them.
@@ -22,6 +24,7 @@ def quantize_fp8(x: Tensor, *, scale_fmt: str | None = None) -> tuple[Tensor, Te
         scale_fmt: With None, a row's scale takes its largest magnitude to 448, e4m3's largest.
             `"ue8m0"` is the released models' recipe: the rotated row is rounded to bf16, its
             largest magnitude counts as at least 1e-4, and the scale is rounded up to a power of 2.
+        hadamard: False leaves the rotation out, as vLLM does. q and k must be treated alike.
 
     Returns:
         The rounded rows, zero-padded before the rotation to a power of two of at least 16
@@ -34,7 +37,7 @@ def quantize_fp8(x: Tensor, *, scale_fmt: str | None = None) -> tuple[Tensor, Te
         raise TypeError(f"x must be a tensor [..., D], got {x!r}")
     checks.check_head_size("x", x)
     inputs.check_scale_fmt(scale_fmt)
-    return library.quantize(*checks.to_working_dtype(x=x), scale_fmt == "ue8m0")
+    return library.quantize(*checks.to_working_dtype(x=x), scale_fmt == "ue8m0", bool(hadamard))
 
 
 @torch.no_grad()
@@ -64,7 +67,7 @@ def indexer_topk(
             128 and D a multiple of 8 up to 256.
         weights: `[T,H]` of any sign and float dtype.
         k: `[S,D]`.
-        topk: Up to 8192 on CUDA.
+        topk: Up to 8192 on CUDA, and 2^20 on the CPU.
         offsets: `[N+1]`, default one sequence. A query sees its sequence up to itself. Tokens
             past the last offset are padding, and see nothing.
         sm_scale: Defaults to D^-½.

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from ._shared.checks import precise_dtype, warn
 from ._shared.offsets import has_repeats, key_rows, without_spare_slots
+from ._shared.references.fp8 import E4M3_MAX, up_to_power_of_two
 from ._shared.references.ties import first_equal
 from ._shared.runtime.sizes import power_of_two
 
 _CHUNK_ELEMENTS = 2**24  # the most that a chunk's intermediates should hold
-E4M3_MAX = 448.0
 
 
 def dense_scores(q: Tensor, weights: Tensor, k: Tensor, scale: float) -> Tensor:
@@ -173,16 +173,21 @@ def rotated_size(dim: int) -> int:
     return power_of_two(dim, 16)
 
 
-def quantize(x: Tensor, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
-    """Rotate each row by the orthogonal Hadamard matrix. Return it in e4m3, and its scale."""
-    hadamard = pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]], dtype=torch.float32, device=x.device)
-    while len(hadamard) < rotated_size(x.shape[-1]):
-        hadamard = torch.kron(pair, hadamard)
-    rotated = x.float() @ hadamard[: x.shape[-1]] * len(hadamard) ** -0.5
+def _rotate(x: Tensor) -> Tensor:
+    """Multiply by the orthogonal Hadamard matrix."""
+    matrix = pair = x.new_tensor([[1, 1], [1, -1]])
+    while len(matrix) < x.shape[-1]:
+        matrix = torch.kron(pair, matrix)
+    return x @ matrix * len(matrix) ** -0.5
+
+
+def quantize(x: Tensor, ue8m0: bool = False, hadamard: bool = True) -> tuple[Tensor, Tensor]:
+    """Pad each row with zeros, and rotate it if `hadamard`. Return it in e4m3, and its scale."""
+    padded = F.pad(x.float(), (0, rotated_size(x.shape[-1]) - x.shape[-1]))
+    rotated = _rotate(padded) if hadamard else padded
     if ue8m0:
         rotated = rotated.bfloat16().float()
-        mantissa, exponent = torch.frexp(rotated.abs().amax(-1).clamp_min(1e-4) / E4M3_MAX)
-        scale = torch.ldexp((2 * mantissa).ceil() / 2, exponent)  # up to a power of two
+        scale = up_to_power_of_two(rotated.abs().amax(-1).clamp_min(1e-4) / E4M3_MAX)
     else:
         scale = rotated.abs().amax(-1).clamp_min(1e-30) / E4M3_MAX
     return (rotated / scale[..., None]).to(torch.float8_e4m3fn), scale

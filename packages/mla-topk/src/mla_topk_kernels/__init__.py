@@ -2,6 +2,7 @@
 
 from ._shared.offsets import causal_key_ranges
 from .compat import (
+    FlashMLASchedMeta,
     flash_mla_sparse_fwd,
     flash_mla_with_kvcache,
     get_mla_metadata,
@@ -16,6 +17,7 @@ from .per_head.ops import topk_attn, topk_attn_target
 __version__ = "0.9.3"
 
 __all__ = [
+    "FlashMLASchedMeta",
     "MLAConfig",
     "SparseMLA",
     "attention_target",

@@ -1,6 +1,7 @@
 """The calls of the code that this package replaces, with their conventions."""
 
 import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -36,6 +37,16 @@ def _cut_at(topk_length: Tensor | None, indices: Tensor) -> Tensor:
     return torch.where(slots < topk_length[:, None, None], indices, -1)
 
 
+def _into(out: Tensor | None, values: Tensor) -> Tensor:
+    """Copy a result to the caller's buffer, if there is one."""
+    if out is None:
+        return values
+    checks.check_shape("out", out, " ".join(map(str, values.shape)))
+    checks.check_dtype("out", out, (values.dtype,))
+    checks.check_same_device(q=values, out=out)
+    return out.copy_(values)
+
+
 def flash_mla_sparse_fwd(
     q: Tensor,
     kv: Tensor,
@@ -44,6 +55,7 @@ def flash_mla_sparse_fwd(
     d_v: int = 512,
     attn_sink: Tensor | None = None,
     topk_length: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """FlashMLA's sparse prefill: global indices, and no causal rule.
 
@@ -55,6 +67,7 @@ def flash_mla_sparse_fwd(
         d_v: The value's width.
         attn_sink: `[H]`. It scales `out` only.
         topk_length: `[T]`. Slots from this one on are ignored.
+        out: `[T,H,d_v]`, to receive the output.
 
     Returns:
         `out`, `max_logits` and `lse`. The last two are scaled, in natural log, without the sink
@@ -65,15 +78,25 @@ def flash_mla_sparse_fwd(
     checks.check_shape("indices", indices, "T 1 K", T=q.shape[0])
     indices = _cut_at(topk_length, indices)[:, 0]
     everything = (torch.arange(2, device=q.device) * kv.shape[0]).expand(q.shape[0], 2)
-    out, _, lse, max_logits = library.forward(
+    values, _, lse, max_logits = library.forward(
         *prepare_forward(q, kv[:, 0], indices, None, everything, attn_sink, d_v, sm_scale)
     )
-    return out, max_logits, lse.masked_fill(lse.isneginf(), math.inf)
+    return _into(out, values), max_logits, lse.masked_fill(lse.isneginf(), math.inf)
 
 
-def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
-    """FlashMLA's schedule. These kernels need none, so it is empty whatever the arguments."""
-    return torch.empty(0, dtype=torch.int32, device="cpu"), None
+@dataclass
+class FlashMLASchedMeta:
+    """FlashMLA's schedule. These kernels need none, so its fields are never read or filled."""
+
+    have_initialized: bool = False
+    config: Any = None
+    tile_scheduler_metadata: Tensor | None = None
+    num_splits: Tensor | None = None
+
+
+def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None]:
+    """An empty schedule, whatever the arguments."""
+    return FlashMLASchedMeta(), None
 
 
 @torch.no_grad()
@@ -94,6 +117,7 @@ def flash_mla_with_kvcache(
     extra_indices_in_kvcache: Tensor | None = None,
     topk_length: Tensor | None = None,
     extra_topk_length: Tensor | None = None,
+    out: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """FlashMLA's sparse decoding.
 
@@ -108,6 +132,7 @@ def flash_mla_with_kvcache(
         indices: `[B,n,K]` slots. One that is negative or past the cache is ignored.
         attn_sink: `[H]`. It scales `out` only.
         topk_length: `[B]`. A request's slots from this one on are ignored.
+        out: `[B,n,H,head_dim_v]`, to receive the output.
 
     Returns:
         `out` `[B,n,H,head_dim_v]`, and `lse` `[B,H,n]` in natural log, without the sink. For an
@@ -127,11 +152,12 @@ def flash_mla_with_kvcache(
         raise TypeError(f"is_fp8_kvcache={is_fp8_kvcache}, but k_cache is {k_cache.dtype}")
     cache = k_cache[:, :, 0].view(torch.uint8) if is_fp8_kvcache else k_cache[:, :, 0]
     slots = _cut_at(topk_length, indices).flatten(0, 1)
-    out, lse = sparse_mla_decode(
+    values, lse = sparse_mla_decode(
         q.flatten(0, 1), cache, slots, dim_v=head_dim_v, sm_scale=softmax_scale
     )
     lse = lse.masked_fill(lse.isneginf(), math.inf)
     if attn_sink is not None:
         sink = checks.to_precise_dtype("attn_sink", attn_sink, "H", q, H=q.shape[2]).detach()
-        out *= torch.where(lse.isposinf(), 0, lse - sink).sigmoid()[..., None]
-    return out.unflatten(0, q.shape[:2]), lse.unflatten(0, q.shape[:2]).transpose(1, 2)
+        values *= torch.where(lse.isposinf(), 0, lse - sink).sigmoid()[..., None]
+    values, lse = (x.unflatten(0, q.shape[:2]) for x in (values, lse))
+    return _into(out, values), lse.transpose(1, 2)

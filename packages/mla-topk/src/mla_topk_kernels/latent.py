@@ -20,6 +20,7 @@ from .absorbing import (
 )
 from .decode.ops import sparse_mla_decode
 from .forms import decodes, faster_form, slab_size
+from .library import distinct_rows
 from .ops import attention_target, dense_attention_target, every_key, sparse_mla
 from .per_head.ops import topk_attn, topk_attn_target
 from .reference import normalized
@@ -61,9 +62,7 @@ def _in_absorbed_form(x: _Inputs, up: UpProjection) -> _Attended:
         else:
             target = partial(attention_target, q, kv, chosen)
         if decodes(len(q), len(kv), rank) and not torch.is_grad_enabled():
-            first, end = seen.split(1, 1)
-            slots = first + chosen  # one that wraps is negative, and so ignored
-            slots.masked_fill_((chosen < 0) | (slots >= end), -1)
+            slots = distinct_rows(chosen, seen)
             q, cache = checks.to_working_dtype(q=q, latent=kv)
             out, lse = sparse_mla_decode(q, cache[None], slots, **options)
         else:

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from ._shared import checks
-from ._shared.layers import RMSNorm, rotate, split_rope
+from ._shared.layers import RMSNorm, rotate, split_rope, without_padding
+from ._shared.offsets import prepare_offsets, real_tokens
 from ._shared.runtime.sharding import is_dtensor, local_heads, with_summed_gradient
 from .absorbing import UpProjection
 from .latent import latent_attn, over_all_heads
@@ -224,9 +225,15 @@ class SparseMLA(nn.Module):
         """
         x = hidden_states
         checks.check_shape("hidden_states", x, "T hidden_size", hidden_size=self.hidden_size)
+        if offsets is not None:
+            offsets = prepare_offsets(offsets, len(x), x.device)
+        keep = real_tokens(offsets, len(x), x.device)
+        x = without_padding(x, keep)
         if q_latent is None:
             q_latent = self.query_latent(x)
-        checks.check_shape("q_latent", q_latent, "T rank", T=x.shape[0])
+        else:
+            checks.check_shape("q_latent", q_latent, "T rank", T=x.shape[0])
+            q_latent = without_padding(q_latent, keep)
         q_plain, q_rotary, latent, k_rotary = self._parts(x, position_embeddings, q_latent)
         values, *others = latent_attn(
             q_plain,
@@ -243,4 +250,4 @@ class SparseMLA(nn.Module):
             max_seqlen=max_seqlen,
             head_mesh=self._mesh_for(q_plain),
         )
-        return self.o_proj(values.flatten(1)), *others
+        return without_padding(self.o_proj(values.flatten(1)), keep), *others

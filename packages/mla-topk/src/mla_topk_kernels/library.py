@@ -82,6 +82,22 @@ def target(
         return kernels.target(*arguments)
 
 
+@custom_op(f"{_NAMESPACE}::distinct_rows", mutates_args=())
+def distinct_rows(indices: Tensor, key_ranges: Tensor) -> Tensor:
+    """See `reference.distinct_rows`."""
+    with running_on(indices):
+        if not (indices.is_cuda and indices.numel()):
+            return reference.distinct_rows(indices, key_ranges)
+        from . import kernels
+
+        return kernels.distinct_rows(indices, key_ranges)
+
+
+@distinct_rows.register_fake
+def _rows_shape(indices: Tensor, key_ranges: Tensor) -> Tensor:
+    return indices.new_empty(indices.shape)
+
+
 def _per_head(q: Tensor) -> Tensor:
     return q.new_empty(q.shape[:2], dtype=precise_dtype(q.dtype))
 

@@ -127,8 +127,8 @@ def sparse_mla(
 
     Raises:
         TypeError, ValueError: For a wrong shape, dtype or device, or both offsets and key ranges.
-            Offsets that fall or overshoot raise on the CPU and trip an assertion on CUDA. An
-            index that is repeated raises on the CPU, and counts twice on CUDA.
+            Offsets that fall or overshoot, and an index that a row repeats, raise on the CPU and
+            trip an assertion on CUDA.
     """
     out, lse, *_ = library.forward(
         *prepare_forward(q, kv, indices, offsets, key_ranges, sink, dim_v, sm_scale, target_probe)
@@ -168,7 +168,8 @@ def attention_target(
         target_k = Σ_h exp(scale·q_h·kv_k - lse_h)
 
     Args:
-        q, kv, indices, offsets, sm_scale, key_ranges: As for `sparse_mla`, with its errors.
+        q, kv, indices, offsets, sm_scale, key_ranges: As for `sparse_mla`. Each slot of a
+            repeated index gets that key's probability.
         lse: `[T,H]` in natural log, from `sparse_mla` or from dense attention. A head whose lse
             is infinite adds nothing.
         normalize: Divide each row by its sum. Turn it off to all-reduce over heads first;

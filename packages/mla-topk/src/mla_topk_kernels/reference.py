@@ -17,6 +17,7 @@ from ._shared.checks import precise_dtype
 from ._shared.offsets import has_repeats, key_rows, without_spare_slots
 
 _CHUNK_ELEMENTS = 2**24  # the most that a chunk's gathered rows and scores should hold
+REPEATED = "indices must not name a key twice in one row"
 
 
 def chosen_keys(rows: Tensor, keys: int) -> Tensor:
@@ -68,7 +69,14 @@ def sink_gradient(sink: Tensor, lse: Tensor, delta: Tensor) -> Tensor:
 
 def refuse_repeats(rows: Tensor, keys: int) -> None:
     if has_repeats(rows, keys):
-        raise ValueError("indices must not name a key twice in one row, got one that does")
+        raise ValueError(f"{REPEATED}, got one that does")
+
+
+def distinct_rows(indices: Tensor, key_ranges: Tensor) -> Tensor:
+    """Refuse repeats, and return the row of kv that each slot names, or -1 if it is ignored."""
+    rows = key_rows(indices, key_ranges, ignored := 2**31 - 1)
+    refuse_repeats(rows, ignored)
+    return rows.masked_fill(rows == ignored, -1).int().contiguous()
 
 
 def normalized(mass: Tensor) -> Tensor:
@@ -97,7 +105,6 @@ def _gathered(
     size = max(1, _CHUNK_ELEMENTS // (indices.shape[1] * (dim + heads)))
     for chunk in (slice(first, first + size) for first in range(0, tokens, size)):
         rows = without_spare_slots(key_rows(indices[chunk], key_ranges[chunk], len(kv)), len(kv))
-        refuse_repeats(rows, len(kv))
         keys = latents[rows]
         scores = scale * (q[chunk].to(keys.dtype) @ keys.mT)
         yield chunk, rows, keys, scores.masked_fill((rows == len(kv))[:, None], -math.inf)
@@ -119,7 +126,8 @@ def forward(
     out = q.new_zeros(*q.shape[:2], dim_v)
     lse = q.new_full(q.shape[:2], -math.inf, dtype=precise_dtype(q.dtype))
     max_logits, sink = lse.clone(), lse.new_full((), -math.inf) if sink is None else sink
-    for chunk, _, keys, scores in _gathered(q, kv, indices, key_ranges, scale):
+    for chunk, rows, keys, scores in _gathered(q, kv, indices, key_ranges, scale):
+        refuse_repeats(rows, len(kv))
         lse[chunk], max_logits[chunk] = scores.logsumexp(-1), scores.amax(-1)
         out[chunk] = own_probabilities(scores, lse[chunk].logaddexp(sink)) @ keys[..., :dim_v]
     return out, lse.logaddexp(sink), lse, max_logits

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from ._shared import checks
 from ._shared.checks import precise_dtype
-from ._shared.layers import rotate
+from ._shared.layers import rotate, without_padding
 from ._shared.runtime.sharding import over_heads
-from .ops import HeadGrouping, check_block_size, is_gqa, mosaic_attn_func
+from .ops import HeadGrouping, check_block_size, is_gqa, kept_tokens, mosaic_attn_func
 
 
 @dataclass
@@ -171,6 +171,10 @@ class MosaicAttention(nn.Module):
 
     def forward(self, x: Tensor, attention_mask: Tensor | None = None) -> Tensor:
         """`attention_mask` is `[B,T]` whatever x's order, as for `mosaic_attn_func`."""
+        checks.check_shape("x", x, "B T dim" if self.batch_first else "T B dim", dim=self.dim)
+        keep = kept_tokens(attention_mask, self._switch(x), "B T")
+        keep = None if keep is None else self._switch(keep)
+        x = without_padding(x, keep)
         q, k, v = self.project(x)
         selects = not self.block_attn_only and self.sparse_block_count > 0
         spans = self.head_grouping == "released" and self.num_heads > self.num_kv_heads
@@ -196,6 +200,6 @@ class MosaicAttention(nn.Module):
             self.no_compression,
             head_grouping=self.head_grouping,
             softmax_scale=self.softmax_scale,
-            attention_mask=attention_mask,
+            attention_mask=None if keep is None else self._switch(keep),
         )
-        return self.to_o(self._switch(out).flatten(2))
+        return without_padding(self.to_o(self._switch(out).flatten(2)), keep)

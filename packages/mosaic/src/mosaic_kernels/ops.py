@@ -11,18 +11,19 @@ from torch import Tensor
 from . import library, reference
 from ._shared import checks
 from ._shared.checks import precise_dtype
+from ._shared.layers import without_padding
 from ._shared.references.score import Scoring
 from ._shared.runtime.dispatch import runs_triton
 from ._shared.runtime.sharding import is_dtensor, over_heads
 from ._shared.tangents import refuse_tangents
-from .reference import without_padding
 
 HeadGrouping = Literal["released", "gqa"]
+MAX_BLOCK_SIZE = MAX_BLOCK_COUNT = 2**16
 
 
 def check_block_size(name: str, size: int) -> int:
     """Require a size that the kernels' tiles can divide."""
-    size = checks.check_integer(name, size, least=16)
+    size = checks.check_integer(name, size, least=16, most=MAX_BLOCK_SIZE)
     if size % 16:
         raise ValueError(f"{name} must be a multiple of 16, got {size}")
     return size
@@ -35,7 +36,7 @@ def is_gqa(head_grouping: str) -> bool:
     return head_grouping == "gqa"
 
 
-def _kept(attention_mask: Tensor | None, x: Tensor, layout: str) -> Tensor | None:
+def kept_tokens(attention_mask: Tensor | None, x: Tensor, layout: str) -> Tensor | None:
     """Check a mask over the first two axes of x, and return it as bool."""
     if attention_mask is None:
         return None
@@ -99,7 +100,7 @@ def mosaic_sparse_attn(
         v: `[B,T,Hkv,D]`.
         block_indices: int32 or int64 `[B,ceil(T/block_size),Hkv,n]`, in any order. A negative or
             too large index is ignored, and a repeated one counts once.
-        block_size: A multiple of 16. The last block may be part-filled.
+        block_size: A multiple of 16, up to 65536. The last block may be part-filled.
         softmax_scale: Defaults to D^-½.
         return_lse: Also return the log-sum-exp of the scaled scores, `[B,T,H]` in fp32 and
             natural log. It carries a gradient.
@@ -123,7 +124,7 @@ def mosaic_sparse_attn(
     scale = checks.resolve_scale("softmax_scale", softmax_scale, dim)
     q, scale = checks.with_positive_scale(q, scale)
     softcap = checks.check_softcap(softcap)
-    keep = _kept(attention_mask, q, "B T")
+    keep = kept_tokens(attention_mask, q, "B T")
     q, k, v = (without_padding(x, keep) for x in (q, k, v))
     out, lse, _ = library.forward(q, k, v, block_indices, block_size, scale, softcap, keep)
     out = without_padding(out, keep)
@@ -140,8 +141,8 @@ def block_means(x: Tensor, block_size: int, *, attention_mask: Tensor | None = N
         `[B,ceil(T/block_size),H,D]`.
     """
     checks.check_shape("x", x, "B T H D")
-    block_size = checks.check_integer("block_size", block_size, least=1)
-    return reference.pool(x, block_size, _kept(attention_mask, x, "B T"))
+    block_size = checks.check_integer("block_size", block_size, least=1, most=MAX_BLOCK_SIZE)
+    return reference.pool(x, block_size, kept_tokens(attention_mask, x, "B T"))
 
 
 @over_heads(None)
@@ -161,7 +162,7 @@ def attn_topk(
     Args:
         q: `[B,N,H,D]`, from `block_means`. Keep it in fp32: rounding changes the choice.
         k: `[B,N,Hkv,D]`, likewise.
-        block_count: How many blocks to choose.
+        block_count: How many blocks to choose, up to 65536.
         head_grouping: Group j is the heads with `h % Hkv == j` if `"released"`, as Mosaic's
             weights were trained, or those with `h // ratio == j` if `"gqa"`.
         attention_mask: `[B,N]`. A block whose value is zero is never chosen.
@@ -179,8 +180,8 @@ def attn_topk(
     checks.check_same_device(q=q, k=k)
     checks.check_dtype("q", q, checks.scoring_dtypes(q))
     checks.check_dtype("k", k, checks.scoring_dtypes(k))
-    block_count = checks.check_integer("block_count", block_count, least=0)
-    keep = _kept(attention_mask, q, "B N")
+    block_count = checks.check_integer("block_count", block_count, least=0, most=MAX_BLOCK_COUNT)
+    keep = kept_tokens(attention_mask, q, "B N")
     return library.topk(q.detach(), k.detach(), block_count, is_gqa(head_grouping), keep)
 
 
@@ -317,11 +318,13 @@ def mosaic_attn_func(
     if scale <= 0:  # the blocks with the highest scores would then get the least attention
         raise ValueError(f"softmax_scale must be positive, got {scale}")
     scoring = Scoring(scale, checks.check_softcap(softcap))
-    keep = _kept(attention_mask, q, "B T")
+    keep = kept_tokens(attention_mask, q, "B T")
     if block_attn_only:
         return _local(q, k, v, block_attn_size, scoring, keep)
     sparse_block_size = check_block_size("sparse_block_size", sparse_block_size)
-    sparse_block_count = checks.check_integer("sparse_block_count", sparse_block_count, least=0)
+    sparse_block_count = checks.check_integer(
+        "sparse_block_count", sparse_block_count, least=0, most=MAX_BLOCK_COUNT
+    )
     sizes, select = (block_attn_size, sparse_block_size), sparse_block_count > 0
     weights = _stacked_weights(weight_ba_cmp_slc, q)
     if keep is not None:
@@ -340,7 +343,7 @@ def mosaic_attn_func(
         block_indices = attn_topk(
             pooled_q,
             pooled_k,
-            sparse_block_count,
+            min(sparse_block_count, pooled_k.shape[1]),
             head_grouping=head_grouping,
             attention_mask=blocks,
         )

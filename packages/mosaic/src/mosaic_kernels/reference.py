@@ -13,6 +13,7 @@ from einops import rearrange, repeat
 from torch import Tensor
 
 from ._shared.checks import precise_dtype
+from ._shared.layers import without_padding
 from ._shared.references import masked_attention
 from ._shared.references.ties import first_equal
 from ._shared.runtime.sizes import ceil_div
@@ -50,11 +51,6 @@ def _blocks(x: Tensor, block_size: int) -> Tensor:
     """Turn `[B,T,...]` into `[B,N,block_size,...]` in at least fp32, padded with zeros."""
     padding = [0, 0] * (x.ndim - 2) + [0, -x.shape[1] % block_size]
     return F.pad(x.to(precise_dtype(x.dtype)), padding).unflatten(1, (-1, block_size))
-
-
-def without_padding(x: Tensor, keep: Tensor | None, fill: float = 0.0) -> Tensor:
-    """Fill the tokens of `[B,T,...]` that a bool `[B,T]` does not keep."""
-    return x if keep is None else x.where(keep.view(*keep.shape, *[1] * (x.ndim - 2)), fill)
 
 
 def kept_blocks(keep: Tensor, block_size: int) -> Tensor:

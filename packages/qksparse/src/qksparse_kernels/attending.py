@@ -48,7 +48,7 @@ def attend(x: Call) -> Tensor:
     """Attend to the call's own keys. If they outnumber the queries, those are the last tokens."""
     tokens, earlier = x.q.shape[1], x.k.shape[1] - x.q.shape[1]
     if earlier and x.decodes:
-        x, first = x.with_buckets(), earlier + x.allow_self
+        x, first = x.with_buckets(), earlier + int(x.allow_self)
         ends = torch.arange(first, first + tokens, dtype=torch.int32, device=x.q.device)
         return library.decode(
             *x[:5], ends[:, None].expand_as(x.k_labels[:, earlier:]), x.scale, x.softcap

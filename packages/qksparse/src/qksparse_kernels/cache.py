@@ -81,7 +81,9 @@ class QKSparseCache:
     def __init__(self, capacity: int | None = None) -> None:
         self.capacity = capacity
         if capacity is not None:
-            self.capacity = checks.check_integer("capacity", capacity, least=1)
+            self.capacity = checks.check_integer(
+                "capacity", capacity, least=1, most=checks.MAX_CAPACITY
+            )
         self.layers: dict[int, LayerCache] = {}
         self.rotations: dict[int, Tensor] = {}
 

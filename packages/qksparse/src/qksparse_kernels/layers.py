@@ -5,6 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ._shared import checks
+from ._shared.layers import without_padding
+from ._shared.offsets import prepare_cu_seqlens, real_tokens
 from .cache import QKSparseCache
 from .ops import (
     check_bucket_count,
@@ -43,12 +45,14 @@ class _SharedKeyAttention(nn.Module):
         return {"cache": cache, "layer_idx": self.layer_idx or 0}
 
 
-def _unpadded(labels: Tensor, attention_mask: Tensor | None, dropped: int) -> Tensor:
-    """Drop the padding's tokens from `[B,T,H]`."""
+def _kept(x: Tensor, attention_mask: Tensor | None, cu_seqlens: Tensor | None) -> Tensor | None:
+    """bool `[B,T]`, false for both kinds of padding, or None if neither is given."""
+    checks.check_shape("x", x, "B T E")
+    keep = real_tokens(prepare_cu_seqlens(cu_seqlens, x), x.shape[1], x.device)
     if attention_mask is None:
-        return labels
-    checks.check_mask("attention_mask", attention_mask, "B T", B=len(labels), T=labels.shape[1])
-    return labels.masked_fill(attention_mask[..., None] == 0, dropped)
+        return None if keep is None else keep[None]
+    checks.check_mask("attention_mask", attention_mask, "B T", B=len(x), T=x.shape[1])
+    return attention_mask != 0 if keep is None else (attention_mask != 0) & keep
 
 
 class QKSparseAttention(_SharedKeyAttention):
@@ -91,12 +95,13 @@ class QKSparseAttention(_SharedKeyAttention):
         `attention_mask` `[B,T]` is zero for padding. With a `cache`, both cover only x's tokens.
         """
         check_rate("drop_rate", self.drop_rate)
-        q, k, v = self.project(x)
+        keep = _kept(x, attention_mask, cu_seqlens)
+        q, k, v = self.project(without_padding(x, keep))
         q_keep = random_keep(q, self.drop_rate) if q_keep is None else q_keep
         k_keep = random_keep(k, self.drop_rate) if k_keep is None else k_keep
-        q_keep, k_keep = (_unpadded(keep, attention_mask, 0) for keep in (q_keep, k_keep))
+        q_keep, k_keep = (without_padding(mask, keep, False) for mask in (q_keep, k_keep))
         out = qk_sparse_attn(q, k, v, q_keep, k_keep, cu_seqlens=cu_seqlens, **self._caching(cache))
-        return self.c_proj(out.flatten(2))
+        return without_padding(self.c_proj(out.flatten(2)), keep)
 
 
 class HashAttention(_SharedKeyAttention):
@@ -153,14 +158,15 @@ class HashAttention(_SharedKeyAttention):
             self.rotations if rotations is None else rotations,
             self._caching(cache),
         )
-        q, k, v = self.project(x)
+        keep = _kept(x, attention_mask, cu_seqlens)
+        q, k, v = self.project(without_padding(x, keep))
         if rotations is None and isinstance(cache, QKSparseCache):
             if (place := caching["layer_idx"]) not in cache.rotations:
                 sizes = q.shape[2], q.shape[3], self.n_buckets
                 cache.rotations[place] = random_rotations(*sizes, q.device)
             rotations = cache.rotations[place]
-        bucket = _unpadded(lsh_buckets(q, self.n_buckets, rotations=rotations), attention_mask, -1)
+        bucket = without_padding(lsh_buckets(q, self.n_buckets, rotations=rotations), keep, -1)
         out = hash_sparse_attn(
             q, k, v, bucket, bucket, allow_self=False, cu_seqlens=cu_seqlens, **caching
         )
-        return self.c_proj(out.flatten(2))
+        return without_padding(self.c_proj(out.flatten(2)), keep)

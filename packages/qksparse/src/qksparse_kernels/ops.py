@@ -139,7 +139,7 @@ def hash_sparse_attn(
 
 def check_bucket_count(n_buckets: int) -> None:
     """Require a count that `lsh_buckets` can make: each column of R gives two buckets."""
-    checks.check_integer("n_buckets", n_buckets, least=2)
+    checks.check_integer("n_buckets", n_buckets, least=2, most=2**20)
     if n_buckets % 2:
         raise ValueError(f"n_buckets must be even, got {n_buckets}")
 
@@ -168,7 +168,7 @@ def lsh_buckets(
 
     Args:
         x: `[B,T,heads,D]`, in half precision or fp32.
-        n_buckets: An even number.
+        n_buckets: An even number, up to 2^20.
         rotations: R, as `[heads,D,n_buckets/2]`, used as given. By default each call draws a
             Gaussian one with unit columns, so give it to hash q and k alike. It may have fewer
             heads than x, as the keys do under GQA: each then serves its group of x's heads.

@@ -152,16 +152,18 @@ SHARP = ["sink", "previous token", *(f"late key {lead}" for lead in (10, 15, 20,
 def sharpen(q: Tensor, k: Tensor, pattern: str) -> None:
     """Let one key dominate each query's row, in place, at the default scale.
 
-    q is `[...,T,H,D]` and k is `[...,T,Hkv,D]`. A late key stands three fifths of the way along,
-    and its score leads the others by the number in its name.
+    q is `[...,T,H,D]` and k is `[...,T,Hkv,D]`, with D at least 64. Sinks stand first and lead by
+    10. Late keys start three fifths of the way along, and lead by the number in their name. Query t
+    takes the (t % 32)-th of them: with one for all, a single number would decide grad_k's error.
     """
     (tokens, _, dim), ratio = q.shape[-3:], q.shape[-2] // k.shape[-2]
     if pattern == "previous token":
         q += 12 * dim**-0.5 * k.roll(1, -3).repeat_interleave(ratio, -2)
         return
-    place, lead = (0, 10) if pattern == "sink" else (tokens * 3 // 5, int(pattern.split()[-1]))
-    q[..., 0], k[..., 0] = dim**0.5, 0
-    k[..., place, :, 0] = lead
+    first, lead = (0, 10) if pattern == "sink" else (tokens * 3 // 5, int(pattern.split()[-1]))
+    own = torch.eye(32, device=q.device)[:, None]
+    q[..., :32], k[..., :32] = dim**0.5 * own[torch.arange(tokens) % 32], 0
+    k[..., first : first + 32, :, :32] = lead * own
 
 
 GARBAGE = ["nan", "inf", "largest", "random bits"]

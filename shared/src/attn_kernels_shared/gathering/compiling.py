@@ -11,7 +11,7 @@ import tilelang
 import torch
 from torch import Tensor
 
-from ..runtime.card import SHARED_MEMORY_LIMIT
+from ..runtime.card import SHARED_MEMORY_LIMIT, naming_the_cache_folder
 
 # The kernels lay out their own pipelines and guard their own accesses.
 _PASSES = {
@@ -66,9 +66,10 @@ def _compile(
     arch = f"sm_{gpu.arch}a" if gpu.arch in (90, 100) else f"sm_{gpu.arch}"
     target = {"kind": "cuda", "arch": arch}
     try:
-        return tilelang.compile(
-            kernel(*args), target=target, pass_configs=passes, execution_backend="tvm_ffi"
-        )
+        with naming_the_cache_folder("TileLang", "TILELANG_CACHE_DIR"):
+            return tilelang.compile(
+                kernel(*args), target=target, pass_configs=passes, execution_backend="tvm_ffi"
+            )
     except Exception as error:
         if has_compiler():
             raise

@@ -170,7 +170,7 @@ def causal_key_ranges(
     A slice of its rows serves that slice of the queries against all the keys. `device` defaults to
     that of `offsets`.
     """
-    tokens = check_integer("tokens", tokens, least=0)
+    tokens = check_integer("tokens", tokens, least=0, most=2**31 - 1)
     if device is None and isinstance(offsets, Tensor):
         device = offsets.device
     return prepare_key_ranges(tokens, tokens, torch.empty(0, device=device).device, offsets, None)
@@ -206,3 +206,8 @@ def has_repeats(rows: Tensor, keys: int) -> bool:
     """Whether a query names a key twice in `key_rows`. It syncs: for references."""
     ordered = rows.sort().values
     return bool(((ordered.diff() == 0) & (ordered[:, 1:] < keys)).any())
+
+
+def real_tokens(offsets: Tensor | None, tokens: int, device: torch.device) -> Tensor | None:
+    """bool `[T]`, false for the padding past the last of the prepared offsets, if there are any."""
+    return None if offsets is None else torch.arange(tokens, device=device) < offsets[-1:]

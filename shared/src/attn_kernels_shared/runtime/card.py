@@ -1,7 +1,11 @@
 """What the current GPU is, and how much of its memory a call takes."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -17,6 +21,11 @@ LEAST_ARCHITECTURE, LEAST_SHARED_BYTES = 80, 99 * 1024
 @cache
 def check_card(index: int) -> None:
     """Require a GPU that every kernel has a configuration for."""
+    if torch.version.hip is not None:
+        raise ValueError(
+            "the kernels need an NVIDIA GPU, but this is a ROCm build of PyTorch. Move the inputs "
+            "to the CPU, where the reference implementation runs"
+        )
     card: Any = torch.cuda.get_device_properties(index)
     shared = card.shared_memory_per_block_optin
     if 10 * card.major + card.minor < LEAST_ARCHITECTURE or shared < LEAST_SHARED_BYTES:
@@ -25,6 +34,24 @@ def check_card(index: int) -> None:
             f"shared memory a block, but {card.name} has {card.major}.{card.minor} and "
             f"{shared // 1024} KiB"
         )
+    if find_spec("triton"):
+        with naming_the_cache_folder("Triton", "TRITON_CACHE_DIR"):
+            os.makedirs(import_module("triton").knobs.cache.dir, exist_ok=True)
+
+
+@contextmanager
+def naming_the_cache_folder(compiler: str, variable: str) -> Iterator[None]:
+    """Say what to do when a compiler cannot write the folder in which it keeps its kernels."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None:
+            raise
+        raise OSError(
+            error.errno,
+            f"{compiler} keeps compiled kernels on disk, but cannot use {error.filename} "
+            f"({error.strerror}). Set {variable} to a folder that you can write to",
+        ) from error
 
 
 @cache

@@ -29,6 +29,12 @@ def from_e4m3(byte: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def up_to_power_of_two(x: tl.tensor) -> tl.tensor:
+    """Round positive, finite fp32 up: any bit of the mantissa carries into the exponent."""
+    return ((x.to(tl.int32, bitcast=True) + 0x007FFFFF) & 0x7F800000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def for_product(x: tl.tensor) -> tl.tensor:
     """Turn what `as_supported` made bytes into fp16, which holds them exactly. Leave the rest."""
     if x.dtype == tl.uint8:

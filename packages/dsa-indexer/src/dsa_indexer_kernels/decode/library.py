@@ -17,16 +17,16 @@ _NAMESPACE = namespace_of(__name__)
 
 
 @custom_op(f"{_NAMESPACE}::write", mutates_args=("cache",))
-def write(cache: Tensor, k: Tensor, slots: Tensor, ue8m0: bool) -> None:
+def write(cache: Tensor, k: Tensor, slots: Tensor, ue8m0: bool, hadamard: bool) -> None:
     """See `reference.write`."""
     with running_on(k):
         if not (len(k) and len(cache)):
             return None
         if not k.is_cuda:
-            return reference.write(cache, k, slots, ue8m0)
+            return reference.write(cache, k, slots, ue8m0, hadamard)
         from . import kernels
 
-        return kernels.write(cache, k, slots, ue8m0)
+        return kernels.write(cache, k, slots, ue8m0, hadamard)
 
 
 @custom_op(f"{_NAMESPACE}::topk", mutates_args=())

@@ -18,7 +18,7 @@ def keys_and_scales(cache: Tensor) -> tuple[Tensor, Tensor]:
     return keys.unflatten(1, (page_size, dim)), scales.view(torch.float32)
 
 
-def write(cache: Tensor, k: Tensor, slots: Tensor, ue8m0: bool) -> None:
+def write(cache: Tensor, k: Tensor, slots: Tensor, ue8m0: bool, hadamard: bool) -> None:
     """Store each row of `k` in its slot, if the cache has that."""
     pages, page_size, _ = cache.shape
     valid = (slots >= 0) & (slots < pages * page_size)
@@ -26,7 +26,7 @@ def write(cache: Tensor, k: Tensor, slots: Tensor, ue8m0: bool) -> None:
     if cache.dtype == torch.uint8:
         (keys, scales), (rounded, scale) = (
             keys_and_scales(cache),
-            reference.quantize(k[valid], ue8m0),
+            reference.quantize(k[valid], ue8m0, hadamard),
         )
         keys[at], scales[at] = rounded.view(torch.uint8), scale
     else:

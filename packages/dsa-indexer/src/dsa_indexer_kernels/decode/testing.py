@@ -62,7 +62,9 @@ def assert_selects_best(
         indices, slots = indexer_topk_decode(*x, topk, **options)
     q, weights, rounding = x.q, x.weights.double(), 1e-5
     if x.cache.dtype == torch.uint8:
-        q, q_scale = quantize_fp8(q, scale_fmt=options.get("scale_fmt"))
+        q, q_scale = quantize_fp8(
+            q, **{x: options[x] for x in ("scale_fmt", "hadamard") if x in options}
+        )
         weights, rounding = weights * q_scale, 1e-3 if q.is_cuda else rounding
     scale = options.get("sm_scale", x.q.shape[2] ** -0.5)
     assert indices.dtype == slots.dtype == torch.int32

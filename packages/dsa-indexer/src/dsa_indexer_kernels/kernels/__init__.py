@@ -1,5 +1,6 @@
 """The kernels and their launchers, which mirror the functions of `reference`."""
 
+from .._shared import gathering  # noqa: F401 (it must be the first to import TileLang)
 from .backward import backward
 from .dense import dense_kl_loss
 from .loss import kl_loss

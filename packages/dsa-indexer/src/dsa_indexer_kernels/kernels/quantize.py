@@ -11,17 +11,14 @@ from torch import Tensor
 
 from .._shared.gathering.compiling import packed
 from .._shared.runtime.sizes import ceil_div
-from .._shared.triton_tools.fp8 import as_supported, rounded_for
+from .._shared.triton_tools.fp8 import as_supported, rounded_for, up_to_power_of_two
 from .config import power_of_two, tile_channels
 
 _ROWS = 64
 
 
 @triton.jit
-def rotate_and_scale(
-    x: tl.tensor, ROTATED: tl.constexpr, UE8M0: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Give a tile's rows within e4m3's range, and their scales. Only `ROTATED` channels count."""
+def _rotate(x: tl.tensor, ROTATED: tl.constexpr) -> tl.tensor:
     ROWS: tl.constexpr = x.shape[0]
     SIDE: tl.constexpr = min(x.shape[1], 128)  # a larger matrix would not fit 99 KiB
     channels = tl.arange(0, SIDE)
@@ -32,13 +29,18 @@ def rotate_and_scale(
     if x.shape[1] > SIDE:  # the rotation's last step joins a row's halves
         left, right = rotated.reshape(ROWS, 2, SIDE).permute(0, 2, 1).split()
         rotated = tl.join(left + right, left - right).permute(0, 2, 1).reshape(x.shape)
-    rotated *= ROTATED**-0.5  # [rows, ROTATED]
+    return rotated * ROTATED**-0.5  # [rows, ROTATED]
+
+
+@triton.jit
+def rotate_and_scale(
+    x: tl.tensor, ROTATED: tl.constexpr, UE8M0: tl.constexpr, HADAMARD: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Give a tile's rows within e4m3's range, and their scales. Only `ROTATED` channels count."""
+    rotated = _rotate(x, ROTATED) if HADAMARD else x.to(tl.float32)
     if UE8M0:
         rotated = rotated.to(tl.bfloat16).to(tl.float32)
-        scale = tl.div_rn(tl.maximum(tl.max(tl.abs(rotated), 1), 1e-4), 448.0)
-        # Up to a power of two: any bit of the mantissa carries into the exponent.
-        bits = (scale.to(tl.int32, bitcast=True) + 0x007FFFFF) & 0x7F800000
-        scale = bits.to(tl.float32, bitcast=True)
+        scale = up_to_power_of_two(tl.div_rn(tl.maximum(tl.max(tl.abs(rotated), 1), 1e-4), 448.0))
     else:
         scale = tl.maximum(tl.max(tl.abs(rotated), 1), 1e-30) / 448.0
     return rotated / scale[:, None], scale
@@ -55,17 +57,18 @@ def quantize_kernel(
     BLOCK_D: tl.constexpr,
     ROWS: tl.constexpr,
     UE8M0: tl.constexpr,
+    HADAMARD: tl.constexpr,
 ) -> None:
     rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     channels, real = tl.arange(0, BLOCK_D), rows[:, None] < count
     x = tl.load(x_ptr + rows[:, None] * DIM + channels, real & (channels < DIM), 0.0)
-    scaled, scale = rotate_and_scale(x, ROTATED, UE8M0)
+    scaled, scale = rotate_and_scale(x, ROTATED, UE8M0, HADAMARD)
     rounded = rounded_for(scaled, rounded_ptr)
     tl.store(rounded_ptr + rows[:, None] * ROTATED + channels, rounded, real & (channels < ROTATED))
     tl.store(scale_ptr + rows, scale, rows < count)
 
 
-def quantize(x: Tensor, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor, ue8m0: bool = False, hadamard: bool = True) -> tuple[Tensor, Tensor]:
     """Launch the rounding. See `reference.quantize`."""
     dim, rotated = x.shape[-1], power_of_two(x.shape[-1], 16)
     rounded = x.new_empty(*x.shape[:-1], rotated, dtype=torch.float8_e4m3fn)
@@ -80,5 +83,6 @@ def quantize(x: Tensor, ue8m0: bool = False) -> tuple[Tensor, Tensor]:
         BLOCK_D=tile_channels(dim, 2),
         ROWS=_ROWS,
         UE8M0=ue8m0,
+        HADAMARD=hadamard,
     )
     return rounded, scale

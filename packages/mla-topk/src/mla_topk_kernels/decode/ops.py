@@ -28,9 +28,10 @@ def write_latents(cache: Tensor, kv: Tensor, slots: Tensor) -> None:
     """Store latents in a paged cache, in place.
 
     Args:
-        cache: Contiguous `[pages,page_size,D]` in bf16 or fp16. Or uint8 `[pages,page_size,656]`
-            for D=576, in FlashMLA's layout: 512 e4m3 values, an fp32 scale for each 128 that takes
-            their largest magnitude to 448, and the last 64 channels in bf16.
+        cache: `[pages,page_size,D]` in bf16 or fp16. Or uint8 `[pages,page_size,656]` for D=576,
+            in FlashMLA's layout: 512 e4m3 values, an fp32 scale for each 128 of them, which is
+            written as a power of two, and the last 64 channels in bf16. Each page is contiguous,
+            and gaps between pages are allowed.
         kv: `[T,D]`, of any float dtype.
         slots: `[T]`, each page·page_size + offset. One that is negative or past the cache is
             ignored. A slot that is named twice ends up with unspecified contents.

@@ -1,6 +1,7 @@
 """The paged latent cache and decoding in plain PyTorch: the definition, and the CPU path.
 
 An FP8 row is 512 e4m3 values, an fp32 scale for each 128 of them, and 64 rotary channels in bf16.
+Scales are written as powers of two, because FlashMLA on Blackwell reads only their exponents.
 """
 
 import math
@@ -10,13 +11,13 @@ from einops import einsum
 from torch import Tensor
 
 from .._shared.checks import precise_dtype
+from .._shared.references.fp8 import E4M3_MAX, up_to_power_of_two
 from ..reference import softmax_with_sink
 
 VALUES, SCALED_TOGETHER, ROTARY = 512, 128, 64
 SCALES_AT = VALUES
 ROTARY_AT = SCALES_AT + 4 * (VALUES // SCALED_TOGETHER)
 ROW_BYTES = ROTARY_AT + 2 * ROTARY
-E4M3_MAX = 448.0
 LEAST_PEAK = 1e-30  # a group of zeros still gets a scale to divide by
 
 _CHUNK_ELEMENTS = 2**24
@@ -26,7 +27,8 @@ def pack(kv: Tensor) -> Tensor:
     """Turn `[T,576]` into FP8 rows, uint8 `[T,656]`."""
     groups = kv[:, :VALUES].float().unflatten(1, (-1, SCALED_TOGETHER))
     peaks = groups.abs().amax(2).clamp_min(LEAST_PEAK)
-    scales = peaks / torch.full_like(peaks, E4M3_MAX)  # by a number, CUDA would multiply instead
+    # Divided by a number, CUDA would multiply by its inverse instead.
+    scales = up_to_power_of_two(peaks / torch.full_like(peaks, E4M3_MAX))
     values = (groups / scales[..., None]).to(torch.float8_e4m3fn).flatten(1)
     parts = values, scales, kv[:, VALUES:].bfloat16()
     return torch.cat([part.contiguous().view(torch.uint8) for part in parts], 1)
@@ -40,20 +42,25 @@ def unpack(rows: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.cat([values, rows[..., ROTARY_AT:].view(torch.bfloat16)], -1).to(dtype)
 
 
+def _locate(cache: Tensor, slots: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """Which slots the cache has, and the pages and offsets of those."""
+    pages, page_size, _ = cache.shape
+    valid = (slots >= 0) & (slots < pages * page_size)
+    return valid, (slots[valid] // page_size, slots[valid] % page_size)
+
+
 def write(cache: Tensor, kv: Tensor, slots: Tensor) -> None:
     """Store each row of `kv` in its slot, if the cache has that."""
-    rows = cache.flatten(0, 1)
-    valid = (slots >= 0) & (slots < len(rows))
-    rows[slots[valid]] = pack(kv[valid]) if cache.dtype == torch.uint8 else kv[valid].to(rows.dtype)
+    valid, at = _locate(cache, slots)
+    cache[at] = pack(kv[valid]) if cache.dtype == torch.uint8 else kv[valid].to(cache.dtype)
 
 
 def gathered_attention(
     q: Tensor, cache: Tensor, slots: Tensor, sink: Tensor | None, dim_v: int, scale: float
 ) -> tuple[Tensor, Tensor]:
     """The definition of `out` and `lse`, in q's dtype."""
-    rows = cache.flatten(0, 1)
-    valid = (slots >= 0) & (slots < len(rows))
-    chosen = rows[slots[valid]]
+    valid, at = _locate(cache, slots)
+    chosen = cache[at]
     kv = q.new_zeros(*slots.shape, q.shape[2])
     kv[valid] = unpack(chosen, q.dtype) if cache.dtype == torch.uint8 else chosen.to(q.dtype)
     scores = (scale * einsum(q, kv, "t h d, t s d -> t h s")).to(precise_dtype(q.dtype))

@@ -2,6 +2,7 @@
 
 from .backward import backward
 from .forward import forward
+from .repeats import distinct_rows
 from .target import target
 
-__all__ = ["backward", "forward", "target"]
+__all__ = ["backward", "distinct_rows", "forward", "target"]

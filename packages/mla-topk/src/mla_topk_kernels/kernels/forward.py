@@ -33,6 +33,7 @@ from .._shared.gathering.plan import make_plan
 from . import config
 from .forward_hopper import forward_hopper_kernel
 from .primitives import LOG2_E, NO_SCORE, output_scale, sink_of, store_statistics
+from .repeats import distinct_rows
 
 
 def forward_kernel(dtype: str, dim: int, dim_v: int, heads: int, wgmma: bool) -> Any:
@@ -138,6 +139,7 @@ def forward(
     out = q.new_empty(tokens, heads, dim_v)
     lse, keys_lse, max_logits = (q.new_empty(tokens, heads, dtype=torch.float32) for _ in range(3))
     results, sink = (out, lse, keys_lse, max_logits), lse.new_empty(0) if sink is None else sink
+    distinct_rows(indices, key_ranges, wanted=False)
     plan = make_plan(indices, key_ranges, len(kv), gpu)
     args = packed(q), packed(kv), indices, plan, packed(sink), *results, scale * LOG2_E
     if heads > 32 and config.fits_hopper_kernels(gpu, dim, dim_v):

@@ -49,8 +49,7 @@ def topk_attn(
         with no valid index has out 0 and lse -inf, or the sink.
 
     Raises:
-        TypeError, ValueError: As `sparse_mla` does. An index that is repeated raises on the CPU,
-            and counts once or twice on CUDA.
+        TypeError, ValueError: As `sparse_mla` does.
     """
     _check_heads(q, k)
     checks.check_shape("v", v, "S Hkv Dv", S=k.shape[0], Hkv=k.shape[1])
@@ -105,7 +104,8 @@ def topk_attn_target(
         target_s = Σ_h exp(scale·q_h·k_sg - lse_h)
 
     Args:
-        q, k, indices, offsets, sm_scale, key_ranges: As for `topk_attn`, with its errors.
+        q, k, indices, offsets, sm_scale, key_ranges: As for `topk_attn`. Each slot of a
+            repeated index gets that key's probability.
         lse: `[T,H]` in natural log. A head whose lse is infinite adds nothing.
         queries: The n queries wanted, such as `slice(0, 1024)`. Defaults to all T.
         normalize: Divide each row by its sum. Turn it off to all-reduce over heads first;

@@ -73,8 +73,6 @@ def _chunks(
     every_key = torch.arange(keys, device=q.device)[None]
     for chunk in (slice(first, first + size) for first in range(0, len(q), size)):
         rows = key_rows(every_key if indices is None else indices[chunk], key_ranges[chunk], keys)
-        if indices is not None:
-            refuse_repeats(rows, keys)
         if len(valid := rows[rows < keys]):
             first, end = int(valid.min()), int(valid.max()) + 1
             yield chunk, slice(first, end), rows.clamp_max(end) - first
@@ -107,6 +105,8 @@ def forward(
     k, v = _spoilt(k, v), _finite(v)
     sink = lse.new_full((), -math.inf) if sink is None else sink
     for chunk, span, rows in _chunks(q, len(k), indices, key_ranges):
+        if indices is not None:
+            refuse_repeats(rows, span.stop - span.start)
         scores = _masked_scores(q[chunk].to(k.dtype), k[span], rows, scale)
         lse[chunk] = scores.logsumexp(-1)
         out[chunk] = _weighted_sum(own_probabilities(scores, lse[chunk].logaddexp(sink)), v[span])

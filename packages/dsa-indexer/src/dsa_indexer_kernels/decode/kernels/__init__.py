@@ -5,6 +5,7 @@ score     scores each query's pages
 select    chooses among the scores, with several programs for a long row
 """
 
+from ..._shared import gathering  # noqa: F401 (it must be the first to import TileLang)
 from .select import topk
 from .write import write
 

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ..._shared.checks import page_gap
 from ..._shared.runtime.sizes import power_of_two
 from ..._shared.triton_tools.fp8 import as_supported, for_product
 from ...kernels.config import tile_channels
@@ -73,6 +74,7 @@ def paged_score_kernel(
     WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     PAGE: tl.constexpr,
+    GAP: tl.constexpr,
     KEYS: tl.constexpr,
     STAGES: tl.constexpr,
 ) -> None:
@@ -111,7 +113,7 @@ def paged_score_kernel(
         else:
             page = tl.load(table_ptr + index // PAGE, index < length, -1)
         valid = (index < length) & (page >= 0) & (page < pages)
-        key_ptrs, scale_ptrs = locate(cache_ptr, page, index % PAGE, PAGE, DIM)
+        key_ptrs, scale_ptrs = locate(cache_ptr, page, index % PAGE, PAGE, GAP, DIM)
         k = tl.load(key_ptrs[:, None] + channel, valid[:, None] & (channel < DIM), 0.0)
         products = tl.dot(for_product(k), q)  # [KEYS, HEADS]
         terms = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * weights[None, :]
@@ -157,6 +159,7 @@ def score(
         WIDTH=tile_channels(dim, q.element_size()),
         HEADS=power_of_two(q.shape[1], 16),
         PAGE=cache.shape[1],
+        GAP=page_gap(cache),
         KEYS=config.KEYS,
         num_warps=config.SCORE_WARPS,
         STAGES=config.score_stages(),

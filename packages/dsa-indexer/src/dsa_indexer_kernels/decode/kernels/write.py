@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._shared.checks import check_aligned
+from ..._shared.checks import check_aligned, page_gap
 from ..._shared.gathering.compiling import packed
 from ..._shared.runtime.sizes import ceil_div
 from ..._shared.triton_tools.fp8 import as_supported, rounded_for
@@ -18,11 +18,16 @@ _ROWS = 64
 
 @triton.jit
 def locate(
-    cache_ptr: tl.tensor, page: tl.tensor, offset: tl.tensor, PAGE: tl.constexpr, DIM: tl.constexpr
+    cache_ptr: tl.tensor,
+    page: tl.tensor,
+    offset: tl.tensor,
+    PAGE: tl.constexpr,
+    GAP: tl.constexpr,
+    DIM: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Point at some keys of DIM stored channels and, if the cache is in FP8, at their scales."""
     scale_size: tl.constexpr = 4 if cache_ptr.dtype.element_ty.primitive_bitwidth == 8 else 0
-    page_ptr = cache_ptr + page.to(tl.int64) * (PAGE * (DIM + scale_size))
+    page_ptr = cache_ptr + page.to(tl.int64) * (PAGE * (DIM + scale_size) + GAP)
     return page_ptr + offset * DIM, (page_ptr + PAGE * DIM).to(tl.pointer_type(tl.float32)) + offset
 
 
@@ -45,23 +50,25 @@ def write_keys_kernel(
     STORED: tl.constexpr,
     WIDTH: tl.constexpr,
     PAGE: tl.constexpr,
+    GAP: tl.constexpr,
     ROWS: tl.constexpr,
     UE8M0: tl.constexpr,
+    HADAMARD: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     slot, channel = tl.load(slots_ptr + token, token < tokens, -1), tl.arange(0, WIDTH)[None, :]
     read = (token < tokens)[:, None] & (channel < DIM)
     k = tl.load(k_ptr + token[:, None] * DIM + channel, read, 0.0)  # [ROWS, WIDTH]
     valid = (slot >= 0) & (slot // PAGE < pages)
-    key_ptrs, scale_ptrs = locate(cache_ptr, slot // PAGE, slot % PAGE, PAGE, STORED)
+    key_ptrs, scale_ptrs = locate(cache_ptr, slot // PAGE, slot % PAGE, PAGE, GAP, STORED)
     if cache_ptr.dtype.element_ty.primitive_bitwidth == 8:
-        k, scale = rotate_and_scale(k, STORED, UE8M0)
+        k, scale = rotate_and_scale(k, STORED, UE8M0, HADAMARD)
         k = rounded_for(k, cache_ptr)
         tl.store(scale_ptrs, scale, valid)
     tl.store(key_ptrs[:, None] + channel, k, valid[:, None] & (channel < STORED))
 
 
-def write(cache: Tensor, k: Tensor, slots: Tensor, ue8m0: bool) -> None:
+def write(cache: Tensor, k: Tensor, slots: Tensor, ue8m0: bool, hadamard: bool = True) -> None:
     """Launch the write. See `reference.write`."""
     keys, stored = as_keys(cache)
     write_keys_kernel[(ceil_div(len(k), _ROWS),)](
@@ -74,6 +81,8 @@ def write(cache: Tensor, k: Tensor, slots: Tensor, ue8m0: bool) -> None:
         STORED=stored,
         WIDTH=tile_channels(k.shape[1], 2),
         PAGE=cache.shape[1],
+        GAP=page_gap(cache),
         ROWS=_ROWS,
         UE8M0=ue8m0,
+        HADAMARD=hadamard,
     )

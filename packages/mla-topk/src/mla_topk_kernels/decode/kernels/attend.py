@@ -17,7 +17,7 @@ from ..._shared.triton_tools.softmax import LOG2_E, NO_SCORE, softmax_step
 from . import config
 from .attend_hopper import HEADS, decode_hopper_kernel
 from .merge import Parts, merge
-from .rows import ROTARY, ROW_BYTES, VALUES, load_rows
+from .rows import ROTARY, ROW_BYTES, VALUES, load_rows, page_layout, row_start
 
 _TILE = tl.constexpr(config.TILE)
 
@@ -55,6 +55,8 @@ def decode_kernel(
     WIDTH: tl.constexpr,
     HEADS: tl.constexpr,
     KEYS: tl.constexpr,
+    PAGE: tl.constexpr,
+    GAP: tl.constexpr,
 ) -> None:
     blocks = tl.cdiv(heads, HEADS)
     row, head = tl.program_id(0) // blocks, tl.program_id(0) % blocks * HEADS + tl.arange(0, HEADS)
@@ -70,10 +72,12 @@ def decode_kernel(
             valid = (slot >= 0) & (slot < capacity)
             if tl.max(valid.to(tl.int32)) > 0:
                 if cache_ptr.dtype.element_ty == tl.uint8:
-                    exact, exact_rest = load_rows(cache_ptr + slot * ROW_BYTES, valid)
+                    row_ptrs = cache_ptr + row_start(slot, ROW_BYTES, PAGE, GAP)
+                    exact, exact_rest = load_rows(row_ptrs, valid)
                     kv, kv_rest = exact.to(q.dtype), exact_rest.to(q.dtype)
                 else:
-                    kv, kv_rest = _load_plain(cache_ptr + slot * DIM, valid, DIM, WIDTH)
+                    row_ptrs = cache_ptr + row_start(slot, DIM, PAGE, GAP)
+                    kv, kv_rest = _load_plain(row_ptrs, valid, DIM, WIDTH)
                 products = tl.dot(q, kv.T)  # [HEADS, KEYS]
                 if DIM > VALUES:
                     products = tl.dot(q_rest, kv_rest.T, products)
@@ -105,11 +109,13 @@ def decode(
     splits = config.splits_for(q, slots.shape[1], at_once, num_splits)
     shift, total, lse = (q.new_empty(tokens * splits, heads, dtype=torch.float32) for _ in range(3))
     parts = Parts(q.new_empty(tokens * splits, heads, dim_v), shift, total)
-    q, rows, slots = packed(q), cache.detach().flatten(0, 1), rows_packed(slots)
+    q, slots, (page_size, gap) = packed(q), rows_packed(slots), page_layout(cache)
+    width = cache.shape[2]  # the kernels add the gaps to the addresses of these rows
+    rows = cache.detach().as_strided((cache.shape[0] * cache.shape[1], width), (width, 1))
     no_sink = lse.new_empty(0)
     sink = no_sink if sink is None else packed(sink)
     if on_hopper:
-        sizes = dtype_name(q), dim, cache.dtype == torch.uint8
+        sizes = dtype_name(q), dim, cache.dtype == torch.uint8, page_size, gap
         kernel = tools.build(decode_hopper_kernel, tools.gpu_of(q), *sizes, own_barriers=True)
         kernel(
             q, rows, slots, sink if splits == 1 else no_sink, *parts, lse, splits, scale * LOG2_E
@@ -131,6 +137,8 @@ def decode(
         WIDTH=padded_dim(min(dim, VALUES.value)),
         HEADS=at_once,
         KEYS=config.PORTABLE_KEYS,
+        PAGE=page_size,
+        GAP=gap,
         num_warps=8,
         num_stages=1,
     )

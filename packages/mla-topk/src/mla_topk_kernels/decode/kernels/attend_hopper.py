@@ -5,6 +5,7 @@ forward. On an FP8 cache the loader also converts each tile, one half while the 
 from memory.
 """
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +34,28 @@ from ...kernels.groups_hopper import HALF, HEADS, VALUES, Shared
 from ...kernels.primitives import LOG2_E, logaddexp, sink_of
 from ..reference import ROTARY_AT, ROW_BYTES
 
-_PRELUDE = PRELUDE + Path(__file__).with_name("unpack.cuh").read_text("utf-8")
+_UNPACK = Path(__file__).with_name("unpack.cuh").read_text("utf-8")
 _THREADS = 3 * GROUP
 _RAW_WORDS = 33  # of half a tile, in each thread
+
+
+@dataclass
+class Pages:
+    """A cache that is indexed by slot and column, although its pages have gaps between them."""
+
+    rows: Buffer
+    page_size: int
+    gap: int
+
+    @property
+    def shape(self) -> Any:
+        return self.rows.shape
+
+    def __getitem__(self, at: tuple[Expr, Expr]) -> Expr:
+        slot, column = at
+        if self.gap:
+            column = T.int64(column) + T.truncdiv(T.int64(slot), self.page_size) * self.gap
+        return self.rows[slot, column]
 
 
 @T.macro
@@ -56,16 +76,18 @@ def _count_tiles(slots: Buffer, token: Expr, split: Expr, splits: Expr, capacity
     return tiles
 
 
-def _prefetch(cache: Buffer, rows: Buffer) -> Expr:
-    return T.call_extern("void", "latents::prefetch", T.access_ptr(cache[0, 0], "r"), rows.data)
+def _prefetch(cache: Pages, rows: Buffer) -> Expr:
+    return T.call_extern(
+        "void", "latents::prefetch", T.access_ptr(cache.rows[0, 0], "r"), rows.data
+    )
 
 
 def _arrive(raw: Buffer) -> Expr:
     return T.call_extern("void", "latents::arrive", raw.data)
 
 
-def _fetch(half: int, raw: Buffer, cache: Buffer, rows: Buffer) -> Expr:
-    source = T.access_ptr(cache[0, 0], "r")
+def _fetch(half: int, raw: Buffer, cache: Pages, rows: Buffer) -> Expr:
+    source = T.access_ptr(cache.rows[0, 0], "r")
     return T.call_extern("void", f"latents::fetch<{half}>", raw.data, source, rows.data)
 
 
@@ -77,7 +99,7 @@ def _unpack(half: int, keys: Buffer, stage: Expr, raw: Buffer) -> Expr:
 @T.macro
 def _load_fp8(
     shared: Shared,
-    cache: Buffer,
+    cache: Pages,
     slots: Buffer,
     token: Expr,
     split: Expr,
@@ -125,7 +147,7 @@ def _load_fp8(
 @T.macro
 def _load_plain(
     shared: Shared,
-    cache: Buffer,
+    cache: Pages,
     slots: Buffer,
     token: Expr,
     split: Expr,
@@ -140,10 +162,11 @@ def _load_plain(
         groups.load_tile(shared, cache, rows, tile, cache.shape[1].value)
 
 
-def decode_hopper_kernel(dtype: str, dim: int, fp8: bool) -> Any:
+def decode_hopper_kernel(dtype: str, dim: int, fp8: bool, page_size: int, gap: int) -> Any:
     sig, part_rows = Signature(dtype, dim, VALUES), T.dynamic("part_rows")
     cache_type = T.Tensor((sig.keys, ROW_BYTES), "uint8") if fp8 else sig.kv
     load = _load_fp8 if fp8 else _load_plain
+    prelude = f"{PRELUDE}constexpr long long SLOTS_IN_PAGE = {page_size}, GAP = {gap};\n{_UNPACK}"
 
     @T.prim_func
     def mla_decode_hopper(
@@ -159,7 +182,7 @@ def decode_hopper_kernel(dtype: str, dim: int, fp8: bool) -> Any:
         log2_scale: T.float32,
     ) -> None:
         items = part_rows * T.ceildiv(sig.heads, HEADS)
-        with T.Kernel(items, threads=_THREADS, prelude=_PRELUDE) as program:
+        with T.Kernel(items, threads=_THREADS, prelude=prelude) as program:
             shared = groups.allocate_shared(dtype, dim)
             row, first_head = split_item(program, sig.heads, HEADS)
             token, split = split_item(row, splits, 1)
@@ -193,6 +216,6 @@ def decode_hopper_kernel(dtype: str, dim: int, fp8: bool) -> Any:
 
             else:
                 T.set_max_nreg(112, 0)
-                load(shared, cache, slots, token, split, splits, tiles)
+                load(shared, Pages(cache, page_size, gap), slots, token, split, splits, tiles)
 
     return mla_decode_hopper

@@ -1,9 +1,11 @@
-"""Reading and writing FP8 rows in Triton. e4m3 is handled as bits, so any GPU can do it."""
+"""Finding, reading and writing rows in Triton. e4m3 is handled as bits, so any GPU can do it."""
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from ..._shared.triton_tools.fp8 import from_e4m3, to_e4m3
+from ..._shared.checks import page_gap
+from ..._shared.triton_tools.fp8 import from_e4m3, to_e4m3, up_to_power_of_two
 from .. import reference
 
 VALUES = tl.constexpr(reference.VALUES)
@@ -14,6 +16,20 @@ _SCALES_AT = tl.constexpr(reference.SCALES_AT)
 _ROTARY_AT = tl.constexpr(reference.ROTARY_AT)
 _E4M3_MAX = tl.constexpr(reference.E4M3_MAX)
 _LEAST_PEAK = tl.constexpr(reference.LEAST_PEAK)
+
+
+def page_layout(cache: Tensor) -> tuple[int, int]:
+    """A page's slots, and the elements between two pages. All caches without gaps are alike."""
+    gap = page_gap(cache)
+    return cache.shape[1] if gap else 1, gap
+
+
+@triton.jit
+def row_start(
+    slot: tl.tensor, WIDTH: tl.constexpr, PAGE: tl.constexpr, GAP: tl.constexpr
+) -> tl.tensor:
+    """The first element of an int64 slot's row."""
+    return slot * WIDTH + slot // PAGE * GAP
 
 
 @triton.jit
@@ -29,8 +45,8 @@ def store_row(row_ptr: tl.tensor, latent_ptr: tl.tensor) -> None:
     group = tl.arange(0, VALUES // _TOGETHER)
     channel = group[:, None] * _TOGETHER + tl.arange(0, _TOGETHER)[None, :]
     x = tl.load(latent_ptr + channel).to(tl.float32)  # [groups, 128]
-    peak = tl.maximum(tl.max(tl.abs(x), 1), _LEAST_PEAK) + tl.sum(x * 0, 1)  # which keeps a NaN
-    scale = tl.div_rn(peak, _E4M3_MAX)
+    peak = tl.maximum(tl.max(tl.abs(x), 1), _LEAST_PEAK)
+    scale = up_to_power_of_two(tl.div_rn(peak, _E4M3_MAX)) + tl.sum(x * 0, 1)  # which keeps a NaN
     tl.store(row_ptr + channel, to_e4m3(tl.div_rn(x, scale[:, None])))
     tl.store((row_ptr + _SCALES_AT).to(tl.pointer_type(tl.float32)) + group, scale)
     rotary = tl.load(latent_ptr + VALUES + tl.arange(0, ROTARY)).to(tl.float32)

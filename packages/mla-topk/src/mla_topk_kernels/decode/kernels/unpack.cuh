@@ -8,11 +8,16 @@ namespace latents {
 constexpr int ROW_BYTES = 656, SCALES_AT = 512;
 constexpr int PANEL = 64 * 128, SIXTEEN_ROWS = 16 * 128; // bytes, in the tile
 
+// SLOTS_IN_PAGE, and the GAP in bytes between two pages, are defined before this file.
+__device__ __forceinline__ const unsigned char *row_at(const unsigned char *cache, int row) {
+  return cache + 1ll * row * ROW_BYTES + row / int(SLOTS_IN_PAGE) * GAP;
+}
+
 // Bring the rows into L2. The eight lanes touch every line of one.
 __device__ __forceinline__ void prefetch(const unsigned char *cache, const int *rows) {
 #pragma unroll
   for (int i = 0; i < 4; ++i)
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(cache + 1ll * max(rows[i], 0) * ROW_BYTES +
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(row_at(cache, max(rows[i], 0)) +
                                                   threadIdx.x % 8 * ((ROW_BYTES - 1) / 7)));
 }
 
@@ -24,7 +29,7 @@ __device__ __forceinline__ void fetch(unsigned *raw, const unsigned char *cache,
   int scaled_row = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
-    const unsigned char *source = cache + 1ll * max(rows[i], 0) * ROW_BYTES + 16 * lane;
+    const unsigned char *source = row_at(cache, max(rows[i], 0)) + 16 * lane;
     scaled_row += (lane / 2 == i) * rows[i]; // indexing would move `rows` out of the registers
 #pragma unroll
     for (int group = 0; group < 2; ++group) {
@@ -37,7 +42,7 @@ __device__ __forceinline__ void fetch(unsigned *raw, const unsigned char *cache,
   asm volatile("{ .reg .pred valid; setp.ge.s32 valid, %2, 0; mov.u32 %0, 0;"
                "@valid ld.global.nc.u32 %0, [%1]; }"
                : "=&r"(raw[32])
-               : "l"(cache + 1ll * scaled_row * ROW_BYTES + SCALES_AT + 8 * HALF + lane % 2 * 4),
+               : "l"(row_at(cache, scaled_row) + SCALES_AT + 8 * HALF + lane % 2 * 4),
                  "r"(scaled_row));
 }
 

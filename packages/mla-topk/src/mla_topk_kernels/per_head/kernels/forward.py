@@ -9,7 +9,7 @@ from ..._shared.runtime.sizes import ceil_div
 from ..._shared.triton_tools.addressing import View, row_pointers
 from ..._shared.triton_tools.softmax import LOG2_E
 from . import config, gather
-from .mask import Mask, masks, walk_of
+from .mask import Mask, masks, refuse_repeats, walk_of
 from .primitives import as_batch, view_of, with_sink
 
 
@@ -66,6 +66,7 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """Launch the forward. See `reference.forward`."""
     if indices is not None and config.gathers(q, k, indices):
+        refuse_repeats(indices, key_ranges, len(k))
         return gather.forward(q, k, v, indices, key_ranges, sink, scale)
     (tokens, heads, dim), (keys, kv_heads, dim_v) = q.shape, v.shape
     tiling = config.forward_tiling(dim, dim_v)

@@ -2,7 +2,7 @@
 
 All heads share the result, so it costs little beside the attention. Three kernels make it:
 
-    mark       one program a query: set the bit of each key that it chose
+    mark       one program a query: set the bit of each key that it chose, which must be clear
     arrange    one program a tile: is it empty, full or ragged? Pack a ragged one's bits as the
                loop's threads read them
     list       one program a row of tiles: list those that are not empty
@@ -18,10 +18,12 @@ from torch import Tensor
 
 from ..._shared import flash
 from ..._shared.runtime.sizes import ceil_div
+from ...reference import REPEATED
 from . import config
 from .primitives import adjacent_slots, load_keys, load_range
 
 _EMPTY = tl.constexpr(-1)
+_REPEATED = tl.constexpr(REPEATED)
 
 
 class Mask(NamedTuple):
@@ -32,7 +34,10 @@ class Mask(NamedTuple):
     words: Any  # [rows, columns, a tile's rows, 4]
 
 
-@triton.jit(do_not_specialize=["first_query", "first_key", "end_key", "topk", "stride", "words"])
+@triton.jit(
+    debug=True,  # without which the assertion is left out
+    do_not_specialize=["first_query", "first_key", "end_key", "topk", "stride", "words"],
+)
 def mark_kernel(
     indices_ptr: tl.tensor,
     ranges_ptr: tl.tensor,
@@ -44,6 +49,7 @@ def mark_kernel(
     stride: tl.tensor,
     words: tl.tensor,
     RUN: tl.constexpr,
+    CHECK: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     start, end = load_range(ranges_ptr, first_query + row, True)
@@ -53,7 +59,9 @@ def mark_kernel(
             key, valid = load_keys(indices_ptr, first + tl.arange(0, RUN), topk, start, end)
             valid &= (key >= first_key) & (key < end_key)
             word_ptrs = bits_ptr + row * words + ((key - first_key) >> 5)
-            tl.atomic_or(word_ptrs, 1 << (key & 31), valid, sem="relaxed")
+            before = tl.atomic_or(word_ptrs, 1 << (key & 31), valid, sem="relaxed")
+            if CHECK:
+                tl.device_assert(~valid | (before >> (key & 31) & 1 == 0), _REPEATED)
 
 
 @triton.jit(do_not_specialize=["first_query", "end_query", "first_key", "words", "columns"])
@@ -119,8 +127,8 @@ def walk_of(
     return flash.Marked(tl.load(mask.counts + row), mask.entries + first, words_ptr, spoilt)
 
 
-def _mark(indices: Tensor, key_ranges: Tensor, queries: range, keys: range) -> Tensor:
-    """Return int32 `[queries, keys / 32]`, padded to whole tiles."""
+def _mark(indices: Tensor, key_ranges: Tensor, queries: range, keys: range, check: bool) -> Tensor:
+    """Return int32 `[queries, keys / 32]`, padded to whole tiles. `check` refuses repeats."""
     words = ceil_div(len(keys), config.SLAB_UNIT) * config.SLAB_UNIT // 32
     bits = key_ranges.new_zeros(len(queries), words)
     mark_kernel[(len(queries),)](
@@ -134,8 +142,17 @@ def _mark(indices: Tensor, key_ranges: Tensor, queries: range, keys: range) -> T
         stride=indices.stride(0),
         words=words,
         RUN=config.RUN,
+        CHECK=check,
+        sanitize_overflow=False,
     )
     return bits
+
+
+def refuse_repeats(indices: Tensor, key_ranges: Tensor, keys: int) -> None:
+    """The check that `masks` makes, for a forward that needs no mask."""
+    indices, key_ranges = adjacent_slots(indices), key_ranges.contiguous()
+    for slab in config.slabs(len(indices), ceil_div(keys, 8)):
+        _mark(indices, key_ranges, slab, range(keys), check=True)
 
 
 def masks(
@@ -151,7 +168,9 @@ def masks(
     mask = Mask(*(torch.empty(s, dtype=torch.int32, device=key_ranges.device) for s in shapes))
     for slab in slabs:
         queries, own_keys = (range(others), slab) if of_keys else (slab, range(others))
-        bits = None if indices is None else _mark(indices, key_ranges, queries, own_keys)
+        bits = (
+            None if indices is None else _mark(indices, key_ranges, queries, own_keys, not of_keys)
+        )
         rows = ceil_div(len(slab), tiling.rows)
         arrange_kernel[(rows * columns,)](
             bits_ptr=bits,
