@@ -2,11 +2,13 @@
 
 import copy
 
+import pytest
 import torch
 import torch.distributed as dist
-from tiny import gradients, ours, stock_model, text
+from tiny import DSA, gradients, ours, stock_model, text
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor.experimental import context_parallel
 from transformers.distributed import DistributedConfig
 
 from attn_kernels_transformers import indexer_parameters, patch
@@ -52,6 +54,27 @@ def tensor_parallel(name):
         assert torch.equal(*(x.eval().generate(tokens, max_new_tokens=3) for x in (split, model)))
 
 
+def pipeline_parallel(name):
+    model, tokens = ours(name), text(2, 20)
+    model.save_pretrained(name)
+    dist.barrier()
+    split = type(model).from_pretrained(name, distributed_config=DistributedConfig(pp_size=2))
+    split = patch(split) if name in DSA else split
+    for cache in (None,) if name in DSA else (None, "static"):
+        options = {"max_new_tokens": 5, "cache_implementation": cache}
+        assert torch.equal(*(x.generate(tokens, **options) for x in (split, model)))
+    with torch.no_grad():
+        last = split(tokens[:, -1:], cache=split(tokens[:, :-1]).cache).logits
+        assert_same(last, model(tokens).logits[:, -1:])
+
+
+def context_parallel_is_refused(mesh):
+    model, tokens = ours("deltaformer"), text(1, 20)
+    sharing = context_parallel(mesh, buffers=[tokens], buffer_seq_dims=[1])
+    with sharing, pytest.raises(ValueError, match="context parallelism is not supported"):
+        model(tokens)
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     torch.manual_seed(0)
@@ -61,5 +84,8 @@ if __name__ == "__main__":
     data_parallel("dsa", two_ranks, frozen=True)
     for each in ("glm_moe_dsa", "hy_v4", "qwen4"):
         tensor_parallel(each)
+    for each in ("dsa", "deltaformer", "hash", "deepseek_v32"):
+        pipeline_parallel(each)
+    context_parallel_is_refused(two_ranks)
     print("every check passed", flush=True)
     dist.destroy_process_group()

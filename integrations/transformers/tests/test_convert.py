@@ -1,5 +1,6 @@
 """Converted models: where they start, what they compute, and how they are saved."""
 
+import copy
 import json
 import pickle
 import subprocess
@@ -100,7 +101,8 @@ def test_packed_rows(name, padding):
     if padding:
         kept[0, :3] = kept[1, 20:23] = False
     ids, positions = (kept.long().masked_scatter(kept, x) for x in (tokens, torch.arange(60) % 15))
-    logits = model(ids, kept if padding else None, positions).logits[kept]
+    masking = {"attention_mask": kept, "seq_idx": (kept & (positions == 0)).cumsum(1)}
+    logits = model(ids, position_ids=positions, **masking if padding else {}).logits[kept]
     assert error(logits.view(4, 15, -1), model(tokens).logits) < 1e-5
 
 
@@ -152,6 +154,8 @@ def test_format_1(name, tmp_path):
     stage = {"stage": "sparse", "indexer_loss_weight": 1.0} if name == "dsa" else {}
     converted(name).save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text("utf-8"))
+    assert config["model_type"] == "attn_kernels_llama"
+    assert config["architectures"] == ["AttnKernelsLlamaForCausalLM"]
     assert config["attn_kernels"]["options"] == METHODS[name] | stage
     saved, prefix = load_file(tmp_path / "model.safetensors"), "model.layers.0.self_attn."
     added = {x for x in set(saved) - set(stock_model("llama").state_dict()) if x.startswith(prefix)}
@@ -205,6 +209,9 @@ def test_what_loading_refuses(tmp_path):
         ("mosaic", {}, "method must be one of dsa, deltaformer, hash, drop"),
         ("dsa", {}, "missing a required.*'topk'"),
         ("dsa", {"topk": 0}, "topk must be an integer of at least 1"),
+        ("dsa", {"topk": 10000}, "topk must be at most 8192"),
+        ("dsa", {"topk": 8, "index_n_heads": 129}, "index_n_heads must be at most 128"),
+        ("hash", {"num_buckets": 2**34}, "num_buckets must be at most"),
         ("deltaformer", {"topk": 8}, "takes no options.*'topk'"),
         ("hash", {"num_buckets": 3}, "num_buckets must be even"),
         ("drop", {"sparsity": 50}, "sparsity must be at least 0 and below 1"),
@@ -235,7 +242,10 @@ def test_models_that_it_refuses():
 @each(*METHODS)
 @pytest.mark.parametrize("cache", [None, "static"])
 def test_a_sliding_window_is_refused_once_it_matters(name, cache):
-    model = convert(build("mistral", sliding_window=12), name, **METHODS[name])
+    stock = build("mistral", sliding_window=12)
+    if name in ("dsa", "hash"):
+        stock = build("qwen2", sliding_window=12, use_sliding_window=True, max_window_layers=1)
+    model = convert(stock, name, **METHODS[name])
     tokens, options = text(1, 9), {"max_new_tokens": 4, "cache_implementation": cache}
     expected = model.generate(tokens, max_new_tokens=4, use_cache=False)
     assert torch.equal(model.generate(tokens, **options), expected)
@@ -245,3 +255,78 @@ def test_a_sliding_window_is_refused_once_it_matters(name, cache):
         model.generate(text(1, 10), **options)
     model.config.sliding_window = None
     assert model.generate(text(1, 20), **options).shape == (1, 24)
+
+
+JUMP = torch.cat([torch.arange(15), torch.arange(100, 115)])[None]
+REPEAT = torch.cat([torch.arange(15), torch.arange(14, 29)])[None]
+
+
+@pytest.mark.parametrize(("method", "options"), UNCHANGED)
+@pytest.mark.parametrize("positions", [JUMP, REPEAT], ids=["jump", "repeat"])
+@pytest.mark.parametrize(
+    "call", [{}, {"use_cache": False}, {"use_cache": False, "attention_mask": torch.ones(1, 30)}]
+)
+def test_positions_start_sequences_as_in_the_stock_class(method, options, positions, call):
+    models, tokens = (
+        (convert(stock_model("llama"), method, **options), stock_model("llama")),
+        text(1, 30),
+    )
+    assert error(*(x(tokens, position_ids=positions, **call).logits for x in models)) < 1e-5
+
+
+def test_positions_that_start_again_under_a_mask_are_ambiguous():
+    with pytest.raises(ValueError, match="leave the mask out, or give seq_idx"):
+        converted("dsa")(text(1, 30), torch.ones(1, 30), torch.arange(30)[None] % 15)
+
+
+class Parent(transformers.LlamaPreTrainedModel):
+    def __init__(self, child):
+        super().__init__(child.config)
+        self.child = child
+        self.post_init()
+
+
+@each(*METHODS)
+def test_a_parents_post_init_keeps_the_weights(name, tmp_path):
+    converted(name).save_pretrained(tmp_path)
+    for model in converted(name), from_pretrained(tmp_path):
+        for weight in model.state_dict().values():
+            weight += 1
+        expected = copy.deepcopy(model.state_dict())
+        torch.testing.assert_close(Parent(model).child.state_dict(), expected)
+
+
+@each(*METHODS)
+def test_init_weights_after_the_meta_device(name):
+    stock = stock_model("llama")
+    fresh = convert(stock_model("llama"), name, **METHODS[name])
+    with torch.device("meta"):
+        models = (
+            type(fresh)(fresh.config),
+            convert(type(stock)(stock.config), name, **METHODS[name]),
+        )
+    for model in models:
+        for weight in model.to_empty(device="cpu").state_dict().values():
+            weight.fill_(torch.nan)
+        model.init_weights()
+        for key in set(fresh.state_dict()) - set(stock.state_dict()):
+            assert torch.equal(model.state_dict()[key], fresh.state_dict()[key])
+        assert model(text(1, 9)).logits.isfinite().all()
+
+
+def test_models_built_on_one_config_keep_their_own_options(tmp_path):
+    config = converted("dsa").config
+    first, second = (transformers.AutoModelForCausalLM.from_config(config) for _ in range(2))
+    patch(first, stage="warmup")
+    for model, stage in (first, "warmup"), (second, "sparse"):
+        model.save_pretrained(tmp_path / stage)
+        assert from_pretrained(tmp_path / stage).model.attn_kernels.stage == stage
+
+
+@each(*LLAMAS)
+def test_tools_see_the_stock_name_and_type(name, tmp_path):
+    converted("drop", name).save_pretrained(tmp_path)
+    for model in converted("drop", name), from_pretrained(tmp_path):
+        assert type(model).__name__ == type(stock_model(name)).__name__
+        assert model.config.model_type == name
+    assert transformers.AutoConfig.from_pretrained(tmp_path).model_type == name

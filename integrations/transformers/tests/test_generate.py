@@ -168,7 +168,8 @@ def test_long_calls_neither_wait_for_the_device_nor_build_a_square(name):
     with Sizes():
         with torch.no_grad():
             decoder(tokens[:, :1], cache=decoder(tokens).cache)
-        decoder.train()(tokens).last_hidden_state.sum().backward()
+        output = decoder.train()(tokens)
+        (output.last_hidden_state.sum() + output.get("indexer_loss", 0)).backward()
     assert 2**16 < max(sizes) <= 2**16 * 512
 
 

@@ -60,13 +60,13 @@ def assert_accurate_step(model, baseline, inputs, device):
         assert error(x, truth) < 2 * error(y, truth)
 
 
-def assert_accurate_generation(patched, stock, inputs):
+def assert_accurate_generation(patched, stock, inputs, rival=None):
     def prefill_and_step(model, input_ids):
         first = model(input_ids[:, :-1], use_cache=True)
         return first.logits.cpu(), model(input_ids[:, -1:], cache=first.cache).logits.cpu()
 
     exact = prefill_and_step(stock, **inputs)
-    got, theirs = (in_bf16(prefill_and_step, model, inputs) for model in (patched, stock))
+    got, theirs = (in_bf16(prefill_and_step, model, inputs) for model in (patched, rival or stock))
     for x, y, truth in zip(got, theirs, exact, strict=True):
         assert error(x, truth) < 2 * error(y, truth) < 1
 
@@ -150,7 +150,7 @@ def test_block_scaled_fp8_layers(name, monkeypatch):
 def test_fp8_with_a_static_activation_scale(name, activation_scale, monkeypatch):
     stock, model = map(with_ties, with_static_fp8(name, activation_scale, monkeypatch))
     inputs = {"input_ids": text(8, 30)}
-    assert_accurate_generation(patch(model), stock, inputs)
+    assert_accurate_generation(patch(copy.deepcopy(model)), stock, inputs, rival=model)
 
 
 @each("deepseek_v32", "deepseek_v4", "qwen4")

@@ -1,5 +1,6 @@
 """The indexers' loss: its value, and that every way to a backward trains them by it."""
 
+import pickle
 import sys
 
 import pytest
@@ -17,6 +18,8 @@ from tiny import (
     text,
     train_step,
 )
+from transformers.modeling_layers import GenericForSequenceClassification
+from transformers.models.deepseek_v32 import DeepseekV32PreTrainedModel
 
 from attn_kernels_transformers import indexer_parameters, patch
 
@@ -111,10 +114,9 @@ def test_every_way_to_a_loss_trains_the_indexers(name, reentrant):
     torch.testing.assert_close({key: x / 8 for key, x in scaled.items()}, expected)
     ways = [
         (lambda: model(tokens, None, None, None, None, tokens, return_dict=False)[0], 1),
-        (lambda: model(tokens).logits.square().mean(), 1),
         (lambda: (out := model(tokens)).logits.square().mean() + 3 * out.indexer_loss, 3),
         (lambda: model(tokens).indexer_loss, 1),
-        (lambda: model.model(tokens).last_hidden_state.sum(), 1),
+        (lambda: (out := model.model(tokens)).last_hidden_state.sum() + out.indexer_loss, 1),
     ]
     for loss, factor in ways:
         grads = {key: x / factor for key, x in gradients(model, loss()).items()}
@@ -122,8 +124,57 @@ def test_every_way_to_a_loss_trains_the_indexers(name, reentrant):
 
 
 @each(*SOME)
-@pytest.mark.parametrize("from_logits", [False, True])
-def test_a_frozen_model_has_no_backward_of_its_own(name, from_logits):
+@pytest.mark.parametrize("reentrant", [None, True])
+@pytest.mark.parametrize("source", ["logits", -1, 1])
+def test_a_loss_that_lacks_the_indexers_is_refused(name, reentrant, source):
+    model, tokens = ours(name), text(2, 20)
+    expected = of_indexers(train_step(model, tokens)[1])
+    if reentrant:
+        model.gradient_checkpointing_enable({"use_reentrant": True})
+
+    def losses():
+        out = model(tokens, output_hidden_states=True)
+        return (out.logits if source == "logits" else out.hidden_states[source]).sum(), out
+
+    if not (reentrant and source == 1):  # which records that state without a graph
+        with pytest.raises(RuntimeError, match=r"indexer_loss to.*scale_indexer_loss.*weight=None"):
+            losses()[0].backward()
+    own, out = losses()
+    grads = of_indexers(gradients(model, 65536 * (own + out.indexer_loss)))
+    torch.testing.assert_close({key: x / 65536 for key, x in grads.items()}, expected)
+
+
+@each(*SOME)
+def test_frozen_indexers_add_no_loss(name):
+    model, tokens = ours(name), text(2, 20)
+    expected = model(tokens, labels=tokens).loss
+    for weight in indexer_parameters(model):
+        weight.requires_grad_(False)
+    output = model.train()(tokens, labels=tokens)
+    torch.testing.assert_close([output.loss, output.indexer_loss], [expected, torch.zeros(())])
+    output.logits.sum().backward()
+
+
+def test_a_classifiers_labels_are_not_shifted():
+    kind = type(
+        "ForSequenceClassification",
+        (GenericForSequenceClassification, DeepseekV32PreTrainedModel),
+        {},
+    )
+    model, tokens = patch(kind(stock_model("deepseek_v32").config)).train(), text(1, 20)
+    output = model(tokens, labels=torch.tensor([1]), num_items_in_batch=4)
+    torch.testing.assert_close(4 * output.indexer_loss, model(tokens).indexer_loss)
+
+
+def test_an_output_pickles():
+    output = ours("dsa").train()(text(1, 20))
+    again = pickle.loads(pickle.dumps(output))
+    assert type(again) is type(output)
+    torch.testing.assert_close(dict(again), dict(output))
+
+
+@each(*SOME)
+def test_a_frozen_model_has_no_backward_of_its_own(name):
     model, tokens, needs_gradients = patch(ours(name), stage="warmup"), text(2, 20), []
     expected = of_indexers(train_step(model, tokens)[1])
     model.requires_grad_(False)
@@ -132,7 +183,7 @@ def test_a_frozen_model_has_no_backward_of_its_own(name, from_logits):
     last = model.model.layers[-1]
     last.register_forward_pre_hook(lambda _, args: needs_gradients.append(args[0].requires_grad))
     output = model(tokens, labels=tokens)
-    grads = gradients(model, output.logits.sum() if from_logits else output.loss)
+    grads = gradients(model, output.loss)
     torch.testing.assert_close(grads, expected)
     assert needs_gradients == [False]
 

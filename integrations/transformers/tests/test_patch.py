@@ -55,9 +55,9 @@ def test_rows_that_are_both_packed_and_padded(name, keyword):
     kept, ids = mask != 0, torch.zeros(2, 33, dtype=torch.long)
     place = ids.masked_scatter(kept, torch.arange(60))
     packing = {"position_ids": place % 15, "seq_idx": place // 15}
-    if keyword == "position_ids":
-        del packing["seq_idx"]
-    elif name != "mistral_large4":  # its scale depends on the position itself
+    if (
+        keyword == "seq_idx" and name != "mistral_large4"
+    ):  # its scale depends on the position itself
         packing["position_ids"] = place
     logits = patch(stock_model(name))(
         ids.masked_scatter(kept, tokens), attention_mask=mask, **packing
@@ -209,3 +209,32 @@ def test_a_norm_that_another_library_replaced_is_left_alone():
     assert layer.q_a_layernorm.forward is theirs
     assert "forward" in vars(layer.kv_a_layernorm)
     assert "forward" not in vars(unpatch(model).model.layers[0].self_attn.kv_a_layernorm)
+
+
+@each(*OLDEST, "hy_v4")
+@pytest.mark.parametrize("field", ["rope_interleave", "indexer_rope_interleave"])
+def test_a_field_that_the_stock_class_ignores_is_ignored(name, field):
+    model, tokens = stock_model(name), text(1, 30)
+    expected = model(tokens, use_cache=False).logits
+    setattr(model.config, field, (name, field) == ("deepseek_v32", "indexer_rope_interleave"))
+    with pytest.warns(UserWarning, match=f"config's {field}=.* is ignored") as caught:
+        logits = patch(model)(tokens, use_cache=False).logits
+    assert len(caught) == 1
+    assert error(logits, expected) < 1e-5
+
+
+@each(*OLDEST)
+@pytest.mark.parametrize("second", [14, 100])
+@pytest.mark.parametrize("mask", [None, torch.ones(1, 30)])
+def test_positions_that_repeat_or_jump_are_read_as_the_stock_class_reads_them(name, second, mask):
+    inputs = text(1, 30), mask, torch.cat([torch.arange(15), second + torch.arange(15)])[None]
+    models = patch(stock_model(name)), stock_model(name)
+    assert error(*(x(*inputs, use_cache=False).logits for x in models)) < 1e-5
+
+
+def test_a_pipeline_stage_refuses_a_static_cache():
+    """`generate` reads such a cache's length from the first layer, which a later stage lacks."""
+    model = stock_model("deepseek_v32")
+    model.model.layers[0] = torch.nn.Identity()
+    with pytest.raises(ValueError, match="cannot use a static cache with pp_size"):
+        patch(model).generate(text(2, 20), max_new_tokens=2, cache_implementation="static")

@@ -21,6 +21,7 @@ from tiny import (
     train_step,
     with_static_fp8,
 )
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from attn_kernels_transformers import convert, from_pretrained, patch, unpatch
 
@@ -53,11 +54,71 @@ def test_lora_on_every_linear_layer(name, patched_first, whole_indexer):
 
 @each("dsa", "deltaformer")
 def test_lora_on_a_converted_model(name, tmp_path):
-    model, tokens = with_lora(ours(name)), text(2, 30)
+    model, tokens = with_lora(convert(stock_model("llama"), name, **METHODS[name])), text(2, 30)
     assert all(grad.any() for grad in train_step(model, tokens)[1].values())
     expected = model.eval().generate(tokens, max_new_tokens=4)
     model.merge_and_unload().save_pretrained(tmp_path)
     assert torch.equal(from_pretrained(tmp_path).generate(tokens, max_new_tokens=4), expected)
+
+
+ADDED = pytest.mark.parametrize(("name", "added"), [("dsa", "indexer"), ("deltaformer", "b_proj")])
+
+
+@ADDED
+@pytest.mark.parametrize("fault", ["frozen", "unfrozen", "trained before"])
+def test_lora_that_leaves_the_new_weights_out_is_refused(name, added, fault):
+    model = convert(stock_model("llama"), name, **METHODS[name])
+    weights = [x for key, x in model.named_parameters() if added in key]
+    for weight in weights if fault == "trained before" else ():
+        weight.data += 0.1
+    model = with_lora(model, target_modules="all-linear" if fault == "trained before" else None)
+    for weight in weights if fault == "unfrozen" else ():
+        weight.requires_grad_()
+    with pytest.raises(ValueError, match=rf'modules_to_save=\["{added}"\]'):
+        train_step(model, text(1, 20))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("dsa", {"target_modules": None, "modules_to_save": ["indexer"]}),
+        ("deltaformer", {"target_modules": None, "modules_to_save": ["b_proj"]}),
+        *[(name, {}) for name in ("dsa", "deltaformer", "hash")],
+    ],
+)
+def test_an_adapter_reloads_as_it_was_trained(name, options, tmp_path):
+    model, tokens = (
+        with_lora(convert(stock_model("llama"), name, **METHODS[name]), **options),
+        text(2, 30),
+    )
+    for key, grad in train_step(model, tokens)[1].items():
+        model.get_parameter(key).data -= 0.1 * grad
+    model.save_pretrained(tmp_path)
+    base = convert(stock_model("llama"), name, **METHODS[name])
+    loaded = peft.PeftModel.from_pretrained(base, tmp_path)
+    assert error(loaded(tokens).logits, model.eval()(tokens).logits) < 1e-6
+
+
+@each("dsa", "deltaformer", "glm_moe_dsa")
+def test_saved_weights_may_stay_frozen_under_lora(name, tmp_path):
+    model, tokens = ours(name), text(2, 30)
+    model.save_pretrained(tmp_path)
+    model = with_lora(model, target_modules=["o_proj"])
+    expected = model.eval()(tokens, labels=tokens).loss
+    torch.testing.assert_close(train_step(model, tokens)[0].loss, expected)
+
+
+@each("dsa", "deltaformer", "deepseek_v32")
+def test_sequence_parallelism_is_refused(name):
+    """DeepSpeed puts its own function in the place of the model's."""
+    model = ours(name)
+    model.set_attn_implementation("sdpa")
+    ALL_ATTENTION_FUNCTIONS["sdpa"] = lambda *args, **kwargs: None
+    try:
+        with pytest.raises(ValueError, match="set sp_size to 1"):
+            model(text(1, 9))
+    finally:
+        del ALL_ATTENTION_FUNCTIONS["sdpa"]
 
 
 def test_a_block_scaled_fp8_checkpoint(tmp_path):

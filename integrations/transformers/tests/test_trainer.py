@@ -56,6 +56,8 @@ def test_trainer_resumes_with_a_smoothed_loss_under_autocast(name, tmp_path):
     }
     start = ours(name)
     whole, resumed = (trainer_for(copy.deepcopy(start), tmp_path, **options) for _ in range(2))
+    scale_indexer_loss(whole)
+    scale_indexer_loss(resumed)
     whole.train()
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-1"))
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict())
@@ -82,17 +84,24 @@ class FromTheLogits(transformers.Trainer):
         return model(**inputs, **counts).logits.square().mean()
 
 
+class FromTheHiddenStates(transformers.Trainer):
+    loss_is_scaled_for_ga = False
+
+    def compute_loss(self, model, inputs, **unused):
+        return model(inputs["input_ids"], output_hidden_states=True).hidden_states[-1].mean()
+
+
 LOSSES = {
     "the model's": {},
     "smoothed": {"label_smoothing_factor": 0.1},
     "on the decoder": {"kind": OnTheDecoder},
     "from the logits": {"kind": FromTheLogits},
+    "from the hidden states": {"kind": FromTheHiddenStates},
 }
 
 
 @pytest.mark.parametrize("loss", LOSSES)
 @pytest.mark.parametrize("scale", [None, 1024.0])
-@pytest.mark.filterwarnings("error:the loss lacks indexer_loss")
 def test_any_loss_moves_the_indexers_as_one_whole_batch_does(loss, scale, tmp_path):
     model, tokens = ours("dsa"), torch.stack([row["labels"] for row in DATA])
     start = copy.deepcopy(model)
@@ -106,16 +115,14 @@ def test_any_loss_moves_the_indexers_as_one_whole_batch_does(loss, scale, tmp_pa
     for key, grad in expected.items():
         assert error((start.get_parameter(key) - model.get_parameter(key)) / 0.1, grad) < 1e-3, key
 
-    model.load_state_dict(start.state_dict())  # outside the trainer there is no factor
-    model.zero_grad()
-    model(tokens).logits.sum().backward()
-    torch.testing.assert_close({key: model.get_parameter(key).grad for key in expected}, expected)
+    with pytest.raises(RuntimeError, match="is unknown"):  # outside the trainer
+        model(tokens).logits.sum().backward()
 
 
 @pytest.mark.oldest
-def test_accumulating_a_loss_that_lacks_the_indexers_warns(tmp_path):
+def test_accumulating_a_loss_that_lacks_the_indexers_is_refused(tmp_path):
     trainer = trainer_for(ours("deepseek_v32"), tmp_path, 4, OnTheDecoder, max_steps=1)
-    with pytest.warns(UserWarning, match=r"scale_indexer_loss\(trainer\)"):
+    with pytest.raises(RuntimeError, match=r"scale_indexer_loss\(trainer\)"):
         trainer.train()
 
 
@@ -123,3 +130,14 @@ def test_accumulating_a_loss_that_lacks_the_indexers_warns(tmp_path):
 def test_a_stock_models_trainer_is_refused(call, tmp_path):
     with pytest.raises(ValueError, match="must be patched or converted first"):
         call(trainer_for(stock_model("llama"), tmp_path))
+
+
+@each("deltaformer", "dsa")
+def test_a_smoothed_loss_teaches_the_next_token(name, tmp_path):
+    options = {"label_smoothing_factor": 0.1, "max_steps": 40, "optim": "adamw_torch"}
+    trainer = trainer_for(ours(name), tmp_path, **options)
+    trainer.args.learning_rate = 0.01
+    scale_indexer_loss(trainer)
+    trainer.train()
+    continued = trainer.model.eval().generate(torch.tensor([[1, 2, 3]]), max_new_tokens=3)
+    assert continued.tolist() == [[1, 2, 3, 4, 5, 6]]

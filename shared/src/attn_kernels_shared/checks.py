@@ -78,11 +78,12 @@ def check_integer(name: str, value: Any, *, least: int, most: int | None = None)
     """Require an integer within the bounds. Return it as Python's own, if it was NumPy's."""
     if isinstance(value, bool) or not isinstance(value, (int, Integral, torch.SymInt)):
         raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
-    if value < least:
+    number = cast(int, value if isinstance(value, (int, torch.SymInt)) else int(value))
+    if number < least:
         raise ValueError(f"{name} must be at least {least}, got {value}")
-    if most is not None and value > most:
+    if most is not None and number > most:
         raise ValueError(f"{name} must be at most {most}, got {value}")
-    return cast(int, value if isinstance(value, (int, torch.SymInt)) else int(value))
+    return number
 
 
 def check_values(holds: Tensor, message: str, values: Tensor) -> None:

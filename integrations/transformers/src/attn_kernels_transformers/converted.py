@@ -1,27 +1,19 @@
-"""The classes of converted models, and how their configs are saved.
-
-Each has a model type of its own, so that nothing takes a saved one for the model that it was.
-"""
+"""Giving a Llama-shaped model a method: its options, its weights and its forwards."""
 
 import inspect
 from functools import partial
 from importlib import import_module
-from types import MappingProxyType
+from operator import attrgetter
 from typing import Any
 
 import torch
-import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, masking_utils
+from transformers import initialization
 
 from .decoder import install
 from .forwards import has_own_forward, replace_forward
 from .requirements import DSA, require_counts, require_packages
 
 FORMAT_VERSION = 1
-
-# A stock class only warns about another model type. It stops at an activation that it does not
-# know, and prints its name, so the saved one ends with this.
-_NOTICE = " (a converted model: load it with attn_kernels_transformers.from_pretrained)"
 
 _METHODS = {  # the file in `methods`, the class, and the packages that it needs
     "dsa": ("dsa", "DSA", DSA),
@@ -50,69 +42,50 @@ def make_method(config: Any, name: str, options: dict[str, Any]) -> Any:
     return kind(config, **options)
 
 
+def _attention_layers(decoder: Any) -> list[Any]:
+    """A pipeline stage holds only some of them."""
+    return [layer.self_attn for layer in decoder.layers if hasattr(layer, "self_attn")]
+
+
 def apply_method(model: Any, name: str, method: Any) -> None:
     """Give every attention layer the method's weights and forward, and record it in the config."""
     from .methods.llama import attention_forward
 
-    if any(has_own_forward(layer.self_attn) for layer in model.model.layers):
+    if any(map(has_own_forward, _attention_layers(model.model))):
         raise ValueError("the forward of the model's attention is already replaced")
-    for layer in model.model.layers:
-        attention, beside = layer.self_attn, layer.input_layernorm
+    for attention in _attention_layers(model.model):
+        beside, stock = (
+            model.model.layers[attention.layer_idx].input_layernorm,
+            {*attention.modules()},
+        )
         # An offloaded weight is on the meta device, and accelerate knows where it is used.
         device = getattr(getattr(beside, "_hf_hook", None), "execution_device", None)
         device = beside.weight.device if device is None else torch.device(device)
         method.extend(attention, device, beside.weight.dtype)
+        for added in {*attention.modules()} - stock:
+            added._is_hf_initialized = True  # or a parent's `post_init` would draw it anew
         replace_forward(
             attention.train(attention.training), partial(attention_forward, type(method))
         )
     install(model, model.model, method)
+    initialise(model.model)
     saved = {"method": name, "format_version": FORMAT_VERSION, "options": method.options}
     method.config.attn_kernels = saved
 
 
-class _ConvertedConfig:
-    # TRL reads it for any architecture that is not in transformers. Empty, it means no remote code.
-    auto_map: Any = MappingProxyType({})
+@torch.no_grad()
+def initialise(decoder: Any) -> None:
+    """Fill the method's weights, apart from those that transformers has just loaded.
 
-    def to_diff_dict(self) -> dict[str, Any]:
-        saved = super().to_diff_dict()  # type: ignore[misc]
-        return saved | {"hidden_act": saved["hidden_act"].removesuffix(_NOTICE) + _NOTICE}
+    The values depend on the layer alone. So all ranks agree on them, and an adapter that was
+    trained on one conversion fits the next.
+    """
+    for attention in _attention_layers(decoder):
+        generator = torch.Generator().manual_seed(attention.layer_idx)
+        for name, values in decoder.attn_kernels.initial_values(attention, generator).items():
+            weight = attrgetter(name)(attention)
+            if hasattr(weight, "device_mesh"):
+                from torch.distributed.tensor import distribute_tensor
 
-
-class _ConvertedModel:
-    def __init__(self, config: Any) -> None:
-        saved = getattr(config, "attn_kernels", {})
-        if (version := saved.get("format_version")) != FORMAT_VERSION:
-            raise ValueError(
-                f"attn_kernels.format_version must be {FORMAT_VERSION}, got {version!r}: if it is "
-                "higher, upgrade attn-kernels-transformers"
-            )
-        config.hidden_act = config.hidden_act.removesuffix(_NOTICE)
-        method = make_method(config, saved["method"], saved["options"])
-        super().__init__(config)  # type: ignore[call-arg]
-        apply_method(self, saved["method"], method)
-
-    @staticmethod
-    def create_masks_for_generate(
-        config: Any, inputs_embeds: Any, attention_mask: Any, cache: Any, **unused: Any
-    ) -> dict[str, Any]:
-        """For a static cache, `generate` would make a mask `[B,1,T,S]`."""
-        mask = None if attention_mask is None else attention_mask != 0
-        counts = masking_utils.create_compression_mask(config, inputs_embeds, mask, cache, 0)
-        return {"indexed_attention": counts}
-
-
-def _converted_class(name: str) -> type:
-    stock_config, stock = (getattr(transformers, name + x) for x in ("Config", "ForCausalLM"))
-    model_type = f"attn_kernels_{stock_config.model_type}"
-    fields: dict[str, Any] = {"__module__": __name__, "model_type": model_type}
-    config = type(f"AttnKernels{name}Config", (_ConvertedConfig, stock_config), fields)
-    fields = {"__module__": __name__, "config_class": config}
-    model = type(f"AttnKernels{name}ForCausalLM", (_ConvertedModel, stock), fields)
-    globals().update({kind.__name__: kind for kind in (config, model)})  # where pickle looks
-    AutoConfig.register(model_type, config)
-    AutoModelForCausalLM.register(config, model)
-    return model
-
-
-CLASSES = {name.lower(): _converted_class(name) for name in ("Llama", "Qwen2", "Qwen3", "Mistral")}
+                values = distribute_tensor(values, weight.device_mesh, weight.placements)
+            initialization.copy_(weight, values)

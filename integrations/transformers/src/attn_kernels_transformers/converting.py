@@ -6,7 +6,8 @@ from typing import Any
 
 from transformers import AutoModelForCausalLM, PreTrainedConfig
 
-from .converted import CLASSES, apply_method, make_method
+from .classes import CLASSES, NO_PATH
+from .converted import apply_method, make_method
 from .decoder import decoder_of
 from .patching import Model
 
@@ -24,7 +25,8 @@ def convert(model: Model, method: str, **options: Any) -> Model:
         model: A `...ForCausalLM` of type `llama`, `qwen2`, `qwen3` or `mistral`.
         method: One of
             "dsa": adds an indexer to each layer. It takes `topk`, the keys that a query attends
-                to; `index_n_heads=4`; and `patch`'s `stage` and `indexer_loss_weight`.
+                to, up to 8192; `index_n_heads=4`, up to 128; and `patch`'s `stage` and
+                `indexer_loss_weight`.
             "deltaformer": adds β at zero, so the logits are at first unchanged.
             "hash": attends within `num_buckets` buckets, an even number.
             "drop": drops a share `sparsity` of each head's queries and keys.
@@ -50,12 +52,15 @@ def convert(model: Model, method: str, **options: Any) -> Model:
     config.__class__ = kind.config_class
     vars(config).pop("model_type", None)
     plan = make_method(config, method, options)
+    plan.check_limits()
     apply_method(model, method, plan)
+    plan.is_unsaved = True
     for module in model.modules():
         if vars(module).get("config") is old:
             module.config = config
     model.__class__ = kind
-    stock.name_or_path = ""  # peft would name the dense model as its adapter's base
+    # peft would name the dense model as its adapter's base, and TRL would load it as the reference.
+    stock.name_or_path, config._name_or_path = "", NO_PATH
     return model
 
 

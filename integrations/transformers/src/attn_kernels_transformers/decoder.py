@@ -1,22 +1,22 @@
 """The forward of a model whose attention is ours: what it tells its layers, and hears back."""
 
-import warnings
-from dataclasses import make_dataclass
-from functools import cache as memoize
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import Cache, DynamicCache, PreTrainedModel, masking_utils
+from transformers import DynamicCache, PreTrainedModel, masking_utils
+from transformers.loss.loss_utils import LOSS_MAPPING, ForCausalLMLoss
 
+from .adapters import check_adapters
 from .forwards import Call, by_name, replace_forward
 from .layout import Layout, layout_of
 from .losses import IndexerLosses
-from .requirements import COUNTS_TOKENS, require_counts
-
-_UNSUPPORTED = "position_bias", "softcap"  # the stock attention functions take them from a call
+from .outputs import with_indexer_loss
+from .refusals import check_options, check_whole_sequences
+from .requirements import COUNTS_TOKENS
 
 
 class Step(NamedTuple):
@@ -32,10 +32,12 @@ class Plan:
 
     hides_mask = not COUNTS_TOKENS  # whether the stock decoder would build a `[T,S]` mask
     needs_ranks = False  # whether its layers leave a cache's keys in their places
+    jumps_pack = not COUNTS_TOKENS  # whether the stock mask takes a jump in position for packing
+    is_unsaved = False  # whether `convert` has added weights that no file holds yet
     loss_factor: float | None = None  # what a trainer multiplies a batch's mean loss by, if known
 
-    def __init__(self, first_layer: int = 0, covered: int = 0) -> None:
-        self.first_layer = first_layer  # the first of ours
+    def __init__(self, layers: Sequence[int], covered: int = 0) -> None:
+        self.layers = layers  # those that are ours
         self.covered = covered  # up to this length, the indexers choose every key
         self.stage = "sparse"
         self.indexer_loss_weight: float | None = None
@@ -48,7 +50,14 @@ class Plan:
             raise ValueError(f"indexer_loss_weight must be at least 0, or None, got {weight!r}")
         self.stage, self.indexer_loss_weight = stage, None if weight is None else float(weight)
 
-    def check(self, call: Call, layout: Layout, cache: Any) -> None:
+    def first_layer(self, decoder: Any) -> int:
+        """The layer whose cache gives the length. A pipeline stage holds only some of them."""
+        for index in self.layers:
+            if hasattr(decoder.layers[index], "self_attn"):
+                return index
+        raise ValueError("each pipeline stage needs one of the sparse layers: lower pp_size")
+
+    def check(self, decoder: Any, call: Call, layout: Layout) -> None:
         """Refuse a call that this model cannot honour."""
 
     def prepare_cache(self, cache: Any) -> None:
@@ -65,23 +74,6 @@ class _Report:
         return self.share.to(device) if isinstance(self.share, Tensor) else self.share
 
 
-def _check_options(decoder: Any, call: Call) -> None:
-    if call.get("is_causal") is False or getattr(decoder.config, "is_causal", True) is False:
-        raise ValueError("is_causal must be True on these kernels, got False")
-    for name in _UNSUPPORTED:
-        if call.get(name) is not None:
-            raise ValueError(f"{name} is not supported on these kernels")
-    if call.get("output_attentions", decoder.config.output_attentions):
-        warnings.warn("output_attentions=True has no effect on these kernels", stacklevel=2)
-    if (cache := call.get("cache")) is not None:
-        require_counts("without use_cache=False, this model")
-        if not isinstance(cache, Cache):
-            raise TypeError(
-                f"cache must be a transformers Cache, got {type(cache).__name__}. Continuous "
-                "batching (generate_batch) has a cache of its own, and is not supported"
-            )
-
-
 def _wants_cache(decoder: Any, call: Call) -> bool:
     wanted = call.get("use_cache")
     return bool(decoder.config.use_cache and not decoder.training if wanted is None else wanted)
@@ -90,7 +82,7 @@ def _wants_cache(decoder: Any, call: Call) -> bool:
 def _continues(decoder: Any, cache: Any) -> bool:
     if cache is None:
         return False
-    length = cache.get_seq_length(decoder.attn_kernels.first_layer)
+    length = cache.get_seq_length(decoder.attn_kernels.first_layer(decoder))
     if isinstance(length, Tensor) and torch.compiler.is_compiling():
         return True  # which is right for an empty static cache too
     checkpoints = decoder.gradient_checkpointing and decoder.training and torch.is_grad_enabled()
@@ -101,7 +93,7 @@ def _continues(decoder: Any, cache: Any) -> bool:
 
 def _counts(decoder: Any, x: Tensor, mask: Any, cache: Any, continues: bool) -> Tensor:
     """The running count of kept tokens. `generate` makes it beforehand for a static cache."""
-    (batch, tokens), layer = x.shape[:2], decoder.attn_kernels.first_layer
+    (batch, tokens), layer = x.shape[:2], decoder.attn_kernels.first_layer(decoder)
     if isinstance(mask, dict):
         counts = mask.get("indexed_attention", mask.get("compression"))
         if cache is None or counts is None or counts.ndim != 2:
@@ -138,10 +130,16 @@ def _step(decoder: Any, call: Call, report: _Report) -> Step:
     padded = mask is not None
     if isinstance(mask, Tensor) and not (continues or torch.compiler.is_compiling()):
         padded = not mask.all()  # one wait for the device saves every layer a gather
-    layout = layout_of(call, counts, x.shape[1], padded, continues)
+    jumps_pack = plan.jumps_pack and cache is None and not _wants_cache(decoder, call)
+    layout = layout_of(call, counts, x.shape[1], padded, continues, jumps_pack)
+    plan.check(decoder, call, layout)
     if continues and plan.needs_ranks:
         layout = layout.with_ranks()
-    plan.check(call, layout, cache)
+    first = plan.first_layer(decoder)
+    if cache is not None and first != plan.layers[0] and call.get("position_ids") is None:
+        # On a later pipeline stage, the stock decoder would count from an empty layer's length.
+        positions = torch.arange(x.shape[1], device=x.device)[None]
+        call["position_ids"] = positions + cache.get_seq_length(first)
 
     if layout.offsets is not None and cache is not None:
         raise ValueError("packed sequences cannot be cached: pad them, and give attention_mask")
@@ -153,6 +151,8 @@ def _step(decoder: Any, call: Call, report: _Report) -> Step:
         call["attention_mask"] = torch.empty(0, 0, 0, 0, device=x.device)
 
     losses, generates = None, continues or (cache is not None and not torch.is_grad_enabled())
+    if decoder.training and torch.is_grad_enabled():
+        check_adapters(decoder, decoder.layers[first].self_attn, plan.is_unsaved)
     if decoder.training and plan.indexer_loss_weight is not None and not generates:
         weight = plan.indexer_loss_weight / layout.kept.sum().clamp(min=1).float()
         losses = IndexerLosses(plan, weight, report.share_on(weight.device))
@@ -161,23 +161,21 @@ def _step(decoder: Any, call: Call, report: _Report) -> Step:
 
 
 def _run_decoder(decoder: Any, call: Call, report: _Report) -> Any:
-    _check_options(decoder, call)
+    check_options(decoder.config, call)
+    check_whole_sequences(decoder.config)
     wants_cache = _wants_cache(decoder, call)
     step = _step(decoder, call, report)
     output = decoder.attn_kernels_forward.stock(**call, attn_kernels_step=step, return_dict=True)
     if step.losses is not None:
-        output["last_hidden_state"], report.total = step.losses.total(output.last_hidden_state)
+        last = output.last_hidden_state
+        output["last_hidden_state"], report.total = step.losses.total(last)
+        if (states := output.get("hidden_states")) and states[-1] is last:
+            output["hidden_states"] = (*states[:-1], output.last_hidden_state)
         share = report.share_on(report.total.device)
         decoder.attn_kernels.last_indexer_loss = report.total.detach() / share
     elif wants_cache and not COUNTS_TOKENS:
         output["past_key_values"] = DynamicCache()  # so that a loop which hands it back is refused
     return output
-
-
-@memoize
-def _with_indexer_loss(kind: type) -> type:
-    """An output class with one more field. DDP and FSDP rebuild an output from its fields."""
-    return make_dataclass(kind.__name__, [("indexer_loss", Tensor | None, None)], bases=(kind,))
 
 
 def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
@@ -187,8 +185,11 @@ def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
     is_outermost, labels = report is None, call.get("labels")
     report = _Report() if is_outermost else report
     if labels is not None and (items := call.get("num_items_in_batch")) is not None:
-        predicted = labels[..., 1:] if call.get("shift_labels") is None else call["shift_labels"]
-        report.share = (predicted != call.get("ignore_index", -100)).sum() / items
+        if call.get("shift_labels") is not None:
+            labels = call["shift_labels"]
+        elif LOSS_MAPPING.get(model.loss_type) is ForCausalLMLoss:  # as `Trainer` counts them
+            labels = labels[..., 1:]
+        report.share = (labels != call.get("ignore_index", -100)).sum() / items
 
     if hasattr(model, "attn_kernels"):
         output = _run_decoder(model, call, report)
@@ -205,8 +206,7 @@ def _forward(model: Any, *args: Any, **kwargs: Any) -> Any:
         return output.to_tuple()
     if report.total is None:
         return output
-    kind: type = type(output)
-    return _with_indexer_loss(kind)(**output, indexer_loss=report.total)
+    return with_indexer_loss(type(output), {**output, "indexer_loss": report.total})
 
 
 def install(model: Any, decoder: Any, plan: Plan) -> None:

@@ -72,7 +72,7 @@ def key_ranges(first: Tensor, end: Tensor, width: int) -> Tensor:
     return ranges.flatten(0, 1).int()
 
 
-def _sequence_starts(call: Call, kept: Tensor) -> Tensor:
+def _sequence_starts(call: Call, kept: Tensor, jumps_pack: bool) -> Tensor:
     """`[B,T]`, true for the kept tokens at which the call says that a new sequence starts."""
     place = torch.arange(kept.numel(), device=kept.device).view(kept.shape)
     previous = F.pad(torch.where(kept, place, -1).cummax(1).values, (1, -1), value=-1)
@@ -82,9 +82,18 @@ def _sequence_starts(call: Call, kept: Tensor) -> Tensor:
         return x - x.flatten()[previous]
 
     starts = torch.zeros_like(kept)
+    is_named = any(call.get(name) is not None for name in ("seq_idx", "cu_seq_lens_q"))
     # Those with a third axis place an image's tokens on its grid, and need not rise.
     if (positions := call.get("position_ids")) is not None and positions.ndim <= 2:
-        starts |= step(positions) <= 0
+        rise = step(positions)
+        if call.get("attention_mask") is None:
+            restarts = (rise < 0) | (positions.to(kept.device) == 0)
+            starts |= rise != 1 if jumps_pack else restarts
+        elif not is_named and ((rise < 0) & kept & (previous >= 0)).any():
+            raise ValueError(
+                "position_ids start again under an attention_mask, where the stock class sees one "
+                "sequence. To pack sequences, leave the mask out, or give seq_idx too"
+            )
     if (sequences := call.get("seq_idx")) is not None:
         starts |= step(sequences) != 0
     if (offsets := call.get("cu_seq_lens_q")) is not None:
@@ -97,12 +106,16 @@ def _sequence_starts(call: Call, kept: Tensor) -> Tensor:
     return starts & kept & (previous >= 0)
 
 
-def layout_of(call: Call, counts: Tensor, tokens: int, padded: bool, continues: bool) -> Layout:
+def layout_of(
+    call: Call, counts: Tensor, tokens: int, padded: bool, continues: bool, jumps_pack: bool
+) -> Layout:
     """Lay out a call. One that may be packed waits for the device, to see whether it is.
 
     Args:
         counts: `[B,S+1]`: for each place, the kept tokens before it, and then all of them. It ends
             with this call's tokens. A static cache's spare room is negative numbers at its start.
+        jumps_pack: Whether any step of `position_ids` but 1 starts a sequence, as it does in a
+            stock Llama without a mask or a cache. Otherwise only starting again does.
     """
     own = counts[:, counts.shape[1] - tokens - 1 :]
     end = own[:, 1:] * (own.diff() > 0) if padded else own[:, 1:].contiguous()
@@ -113,7 +126,7 @@ def layout_of(call: Call, counts: Tensor, tokens: int, padded: bool, continues: 
     if continues and any(call.get(name) is not None for name in ("seq_idx", "cu_seq_lens_q")):
         raise ValueError("seq_idx and cu_seq_lens_q cannot be used to continue from a cache")
     packs = any(call.get(name) is not None for name in ("position_ids", "seq_idx", "cu_seq_lens_q"))
-    if packs and not continues and (starts := _sequence_starts(call, end > 0)).any():
+    if packs and not continues and (starts := _sequence_starts(call, end > 0, jumps_pack)).any():
         first = torch.where(starts, end - 1, 0).cummax(1).values * (end > 0)
         offsets = F.pad(key_ranges(first, end, width)[:, 0].unique(), (0, 1), value=end.numel())
         longest = int((end - first).max())

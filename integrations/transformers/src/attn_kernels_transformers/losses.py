@@ -6,24 +6,19 @@ its layer's output instead, and is sent the gradient that the total got, which i
 the backward reaches that layer.
 """
 
-import warnings
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from transformers.utils import is_accelerate_available
 
-
-def _losses_are_scaled() -> bool:
-    """Whether accelerate, which `Trainer` runs on, is accumulating gradients or scaling fp16's."""
-    if not is_accelerate_available():
-        return False
-    from accelerate.state import AcceleratorState, GradientState, is_initialized
-
-    return is_initialized() and (
-        not GradientState().sync_gradients or AcceleratorState().mixed_precision == "fp16"
-    )
+_UNKNOWN_FACTOR = (
+    "this backward does not include the indexers' loss, so the factor that it should have (from "
+    "gradient accumulation or an fp16 scaler) is unknown. Add output.indexer_loss to your loss. "
+    "Or, for a Trainer whose loss comes from the logits or the last hidden state, call "
+    "attn_kernels_transformers.scale_indexer_loss(trainer). Or leave the indexers untrained, with "
+    "patch(model, indexer_loss_weight=None)"
+)
 
 
 class IndexerLosses:
@@ -38,7 +33,7 @@ class IndexerLosses:
         self.weight = weight  # of each layer's sum over tokens, in a batch that stands alone
         self.share = share  # the batch's, of those whose gradients are accumulated
         self.values: dict[int, Tensor] = {}
-        self.gradient: Tensor | float = 0.0
+        self.gradient: Tensor | None = None
         self.is_totalled = False
 
     @torch.compiler.disable
@@ -55,20 +50,15 @@ class IndexerLosses:
     def total(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Return the decoder's last hidden state, to be used in its place, and the total."""
         values, self.values, self.is_totalled = self.values, {}, True
+        if not values:  # every indexer is frozen
+            return hidden, torch.zeros_like(self.weight)
         return _Total.apply(hidden, sum(x.to(hidden.device) for x in values.values()), self)
 
     def implied_gradient(self) -> Tensor:
         """The gradient of the layers' sum, in a backward that does not come through the total."""
-        if self.plan.loss_factor is not None:
-            return self.weight * self.plan.loss_factor
-        if _losses_are_scaled():
-            warnings.warn(
-                "the loss lacks indexer_loss, so the indexers' gradient misses the factor of "
-                "gradient accumulation or of the fp16 scaler: add output.indexer_loss to it, or "
-                "call attn_kernels_transformers.scale_indexer_loss(trainer)",
-                stacklevel=1,
-            )
-        return self.weight * self.share
+        if self.plan.loss_factor is None:
+            raise RuntimeError(_UNKNOWN_FACTOR)
+        return self.weight * self.plan.loss_factor
 
 
 class _Hang(torch.autograd.Function):
@@ -81,13 +71,15 @@ class _Hang(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_out: Tensor) -> tuple[Tensor, Tensor, None]:
-        return grad_out, torch.as_tensor(ctx.losses.gradient).to(ctx.like), None
+        if ctx.losses.gradient is None:  # the loss reads an earlier hidden state alone
+            raise RuntimeError(_UNKNOWN_FACTOR)
+        return grad_out, ctx.losses.gradient.to(ctx.like), None
 
 
 class _Total(torch.autograd.Function):
     """Pass the last hidden state through, and weigh the losses' sum.
 
-    A backward that does not come through the total trains the indexers as if it had been added.
+    A backward that does not come through the total needs the plan's `loss_factor`.
     """
 
     @staticmethod

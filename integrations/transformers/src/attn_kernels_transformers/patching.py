@@ -1,5 +1,6 @@
 """`patch` and `unpatch`, for the released DSA models."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any, NamedTuple, TypeVar
@@ -36,12 +37,17 @@ _SPARSE_LAYERS = "indexed_attention", "compressed_sparse_attention", "deepseek_s
 
 
 class _Patched(Plan):
-    def __init__(self, model_type: str, first_layer: int, covered: int) -> None:
-        super().__init__(first_layer, covered)
+    def __init__(self, model_type: str, layers: list[int], covered: int) -> None:
+        super().__init__(layers, covered)
         self.model_type, self.packing = model_type, _FAMILIES[model_type].packing
 
-    def check(self, call: Call, layout: Layout, cache: Any) -> None:
+    def check(self, decoder: Any, call: Call, layout: Layout) -> None:
         """The stock code that pools keys, and the layers that stay stock, know no other packing."""
+        is_stage = any(isinstance(layer, nn.Identity) for layer in decoder.layers)
+        if is_stage and layout.continues and self.packing != "any":
+            raise ValueError(f"{self.model_type} cannot continue from a cache with pp_size above 1")
+        if is_stage and isinstance(call.get("attention_mask"), dict):  # counted from layer 0
+            raise ValueError(f"{self.model_type} cannot use a static cache with pp_size above 1")
         if self.packing == "none" and layout.offsets is not None:
             raise ValueError(f"{self.model_type} cannot pack sequences: pad them instead")
         if self.packing == "cu_seq_lens_q":
@@ -91,6 +97,15 @@ def _replacements(attention: nn.Module, forwards: dict[str, Callable[..., Any]])
                 yield module, forward
 
 
+def _warn_of_ignored_fields(config: Any, stock: dict[str, bool]) -> None:
+    for field, value in stock.items():
+        if getattr(config, field, None) not in (None, value):
+            warnings.warn(
+                f"the config's {field}={not value} is ignored, as it is by the stock class",
+                stacklevel=3,
+            )
+
+
 def patch(model: Model, *, stage: str = "sparse", indexer_loss_weight: float | None = 1.0) -> Model:
     """Run a DSA model's sparse layers on the kernels. It works in place, and returns the model.
 
@@ -105,7 +120,8 @@ def patch(model: Model, *, stage: str = "sparse", indexer_loss_weight: float | N
             "sparse", it attends to their choice, and they learn from that.
         indexer_loss_weight: In training mode the output has `indexer_loss`, which is part of any
             `loss`: this weight times the sum of the indexers' losses, each a mean over the tokens
-            that are not padding. It trains the indexers alone. None leaves it out.
+            that are not padding. It trains the indexers alone, and frozen ones add nothing. None
+            leaves it out.
 
     Raises:
         ValueError: For another model type, or an option that the kernels cannot honour.
@@ -125,13 +141,18 @@ def patch(model: Model, *, stage: str = "sparse", indexer_loss_weight: float | N
     sparse = [index for index, kind in enumerate(kinds) if kind in _SPARSE_LAYERS]
     if not sparse:
         raise ValueError(f"no layer has an indexer: layer_types is {kinds}")
-    layers = [decoder.layers[index].self_attn for index in sparse]
-    if getattr(layers[0], "skip_topk", False):
-        raise ValueError(f"layer {sparse[0]} is shared, but no earlier layer has an indexer")
+    # A pipeline stage holds only some of the layers.
+    layers = [x.self_attn for i in sparse if hasattr(x := decoder.layers[i], "self_attn")]
+    if layers and getattr(layers[0], "skip_topk", False):
+        raise ValueError(
+            f"layer {layers[0].layer_idx} is shared, but no earlier one has an indexer"
+        )
 
     family = import_module(f".dsa.{_FAMILIES[model_type].file}", __package__)
-    plan = _Patched(model_type, sparse[0], family.covered(config))
+    plan = _Patched(model_type, sparse, family.covered(config))
     plan.train_indexers(stage, indexer_loss_weight)
+    if hasattr(family, "stock_rope"):
+        _warn_of_ignored_fields(config, family.stock_rope(model_type))
     pairs = [pair for x in layers for pair in _replacements(x, family.FORWARDS)]
     pairs += [pair for index in sparse for pair in _stock_norms(decoder.layers[index])]
     for module, forward in pairs:

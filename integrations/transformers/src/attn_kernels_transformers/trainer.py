@@ -49,6 +49,8 @@ class _Scaling(TrainerCallback):
         self.plan, self.trainer = _plan_of(trainer), trainer
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+        if self.trainer.is_deepspeed_enabled and self.trainer.accelerator.mixed_precision == "fp16":
+            return  # DeepSpeed keeps its scale to itself, so a backward that needs it raises
         scaler = self.trainer.accelerator.scaler
         scale = 1.0 if scaler is None else scaler.get_scale()
         self.plan.loss_factor = scale / self.trainer.current_gradient_accumulation_steps
@@ -60,9 +62,10 @@ class _Scaling(TrainerCallback):
 def scale_indexer_loss(trainer: Any) -> None:
     """Train the indexers at the right scale under a `Trainer` whose loss is not the model's.
 
-    TRL's trainers, label smoothing and `compute_loss_func` leave `indexer_loss` out. The indexers
-    still learn from it, and with this call their gradient is the mean over the accumulated batches,
-    and has the factor of PyTorch's fp16 scaler. It changes nothing where the loss is the model's.
+    TRL's trainers, label smoothing and `compute_loss_func` leave `indexer_loss` out, and their
+    backward raises. With this call the indexers learn from it all the same: their gradient is the
+    mean over the accumulated batches, and has the factor of PyTorch's fp16 scaler. It changes
+    nothing where the loss is the model's.
 
     Raises:
         ValueError: If the trainer's model is neither patched nor converted.

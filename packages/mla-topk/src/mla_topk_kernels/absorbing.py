@@ -153,6 +153,7 @@ class UpProjection(NamedTuple):
             NotLinearError: If it cannot be absorbed. In a compiled or captured graph, that trips
                 a device assertion instead.
         """
+        weight: Tensor
         if is_plain_linear(kv_b_proj):
             weight, bias = kv_b_proj.get_parameter("weight"), None
         elif has_nonlinear_part(kv_b_proj):

@@ -59,9 +59,9 @@ def _pooled(module: Any, x: Tensor, layout: Layout, cache: Any, name: str) -> Te
 def compressor_forward(
     compressor: Any, x: Tensor, q_latent: Tensor, rope: Any, step: Step, cache: Any
 ) -> tuple[Tensor, Selection]:
-    run_indexer = partial(compressor.indexer, x.detach(), q_latent.detach(), rope, step, cache)
+    inputs = x.detach(), q_latent.detach(), rope, step, cache
     pooled = _pooled(compressor, x, step.layout, cache, "compressor")
-    return pooled, Selection(step, cache, run_indexer)
+    return pooled, Selection(step, cache, compressor.indexer, *inputs)
 
 
 def indexer_forward(

@@ -3,7 +3,6 @@
 What a model adds to DeepSeek-V3.2's layer is told by the submodules that it has.
 """
 
-from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +12,11 @@ from mla_topk_kernels import latent_attn
 from ..decoder import Step
 from .rope import Turn, rotate
 from .selection import Index, Selection, head_weights, token_index
+
+
+def stock_rope(model_type: str) -> dict[str, bool]:
+    """How the stock class pairs RoPE's channels, whatever these fields of its config say."""
+    return {"rope_interleave": True, "indexer_rope_interleave": model_type != "deepseek_v32"}
 
 
 def indexer_forward(
@@ -27,8 +31,7 @@ def indexer_forward(
     k = indexer.k_norm(indexer.wk(x).to(indexer.k_norm.weight.dtype)).to(q.dtype)[:, :, None]
 
     if getattr(indexer, "use_rope", True):
-        interleaved = getattr(indexer.config, "indexer_rope_interleave", None)
-        interleaved = model_type != "deepseek_v32" if interleaved is None else interleaved
+        interleaved = stock_rope(model_type)["indexer_rope_interleave"]
         start = indexer.head_dim - rotary if model_type == "hy_v4" else 0
         rope = [table.detach() for table in call["position_embeddings"]]
         q, k = rotate(rope, Turn(start, rotary, interleaved), q, k)
@@ -46,7 +49,7 @@ def _project(layer: Any, x: Tensor, step: Step, cache: Any, call: dict[str, Any]
         q = layer.softmax_scaling(q, call["position_ids"], head_dim_first=False)
     q_plain, q_rotary = q.split([layer.qk_nope_head_dim, rotary], -1)
     kind = "rope" if rotary else "nope"
-    turn = Turn(0, rotary, getattr(layer.config, "rope_interleave", True))
+    turn = Turn(0, rotary, reads_neighbours=True)
     if layer.kv_a_proj_with_mqa is None:  # it borrows an earlier layer's keys
         if rotary:
             (q_rotary,) = rotate(call["position_embeddings"], turn, q_rotary)
@@ -94,7 +97,7 @@ def attention_forward(
     indices = call.get("prev_topk_indices")
     if layer.indexer is not None:
         inputs = x.detach(), None if q_latent is None else q_latent.detach(), step, cache, call
-        selection = Selection(step, cache, partial(layer.indexer, *inputs))
+        selection = Selection(step, cache, layer.indexer, *inputs)
         indices = selection.tokens(getattr(layer.config, "index_kpool_always_select_tail", True))
     elif indices is None and not step.is_dense:
         raise ValueError(f"layer {layer.layer_idx} is shared, but the one before has no indexer")

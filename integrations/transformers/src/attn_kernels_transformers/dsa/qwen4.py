@@ -1,6 +1,5 @@
 """`qwen4` and `qwen4_moe`: gated grouped heads, and an indexer whose keys are means of runs."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -58,12 +57,12 @@ def attention_forward(
     k, v = (projection(x).unflatten(2, (-1, size)) for projection in (layer.k_proj, layer.v_proj))
     q, k = _rotate(rope, layer.q_norm(q), layer.k_norm(k))
     k, v = with_cached(k, v, step.layout, cache, layer.layer_idx)
-    run_indexer = partial(layer.indexer, x.detach(), rope, attention_mask, step, cache)
+    selection = Selection(step, cache, layer.indexer, x.detach(), rope, attention_mask, step, cache)
 
     def finish(values: Tensor) -> Tensor:
         return layer.o_proj(values * gate.flatten(2).sigmoid())
 
-    return grouped.attend(layer, q, k, v, Selection(step, cache, run_indexer), finish), None
+    return grouped.attend(layer, q, k, v, selection, finish), None
 
 
 def covered(config: Any) -> int:

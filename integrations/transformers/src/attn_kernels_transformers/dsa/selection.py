@@ -1,11 +1,11 @@
 """From an indexer's projections to the keys that it chooses, and from the attention to its loss."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from dsa_indexer_kernels import (
     dense_indexer_kl_loss,
@@ -115,20 +115,25 @@ def _decode(index: Index) -> Tensor:
     return indexer_topk_decode(*inputs, requests=requests, sm_scale=index.scale)[0]
 
 
+def _is_frozen(indexer: nn.Module) -> bool:
+    """Under FSDP1 a module may show no parameters at all, although they are trained."""
+    return {x.requires_grad for x in indexer.parameters()} == {False}
+
+
 class Selection:
-    """One layer's choice of keys.
+    """One layer's choice of keys, by `indexer(*inputs)`.
 
     Attributes:
         chosen: `[B·T,topk]`, counted from each query's first key, or None if attention is dense.
         learns: Whether `teach` is to be called.
     """
 
-    def __init__(self, step: Step, cache: Any, run_indexer: Callable[[], Index]) -> None:
-        self.step, self.learns = step, step.losses is not None
+    def __init__(self, step: Step, cache: Any, indexer: nn.Module, *inputs: Any) -> None:
+        self.step, self.learns = step, step.losses is not None and not _is_frozen(indexer)
         self.chosen: Tensor | None = None
         if step.is_dense and not self.learns and cache is None:
             return
-        self.index = index = run_indexer()
+        self.index = index = cast(Index, indexer(*inputs))
         if step.layout.continues and index.q.shape[1] <= FEW_QUERIES:
             self.chosen = None if step.is_dense else _decode(index)
             return

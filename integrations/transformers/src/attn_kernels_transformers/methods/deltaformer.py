@@ -79,8 +79,10 @@ class DeltaFormer(Method):
     def extend(self, layer: Any, device: torch.device, dtype: torch.dtype) -> None:
         sizes = self.config.hidden_size, self.config.num_attention_heads
         layer.b_proj = nn.Linear(*sizes, device=device, dtype=dtype)
-        for weight in layer.b_proj.parameters():
-            nn.init.zeros_(weight)
+
+    def initial_values(self, layer: Any, generator: torch.Generator) -> dict[str, Tensor]:
+        weights = layer.b_proj.named_parameters("b_proj")
+        return {name: torch.zeros(x.shape, device="cpu") for name, x in weights}
 
     @staticmethod
     def attend(layer: Any, x: Tensor, rope: Any, step: Step, cache: Any) -> Tensor:

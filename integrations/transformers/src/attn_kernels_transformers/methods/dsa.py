@@ -1,6 +1,5 @@
 """DeepSeek Sparse Attention on a Llama's own heads, with a new indexer in each layer."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from ..caching import with_cached
 from ..decoder import Plan, Step
 from ..dsa import grouped
 from ..dsa.selection import Index, Selection, token_index
-from .llama import Method, check_count, project
+from .llama import Method, check_count, check_limit, project
 
 
 class Indexer(LightningIndexer):
@@ -58,9 +57,24 @@ class DSA(Method):
         with device:
             layer.indexer = Indexer(sizes, interleaved=False).to(dtype)
 
+    def initial_values(self, layer: Any, generator: torch.Generator) -> dict[str, Tensor]:
+        """They are distributed as PyTorch's own layers start."""
+        values = {}
+        for name, weight in layer.indexer.named_parameters("indexer"):
+            values[name] = x = torch.empty(weight.shape, dtype=torch.float32, device="cpu")
+            if x.ndim == 2:
+                x.uniform_(-1, 1, generator=generator).mul_(x.shape[1] ** -0.5)
+            else:
+                x.fill_(name.endswith("weight"))
+        return values
+
+    def check_limits(self) -> None:
+        check_limit("topk", self.options["topk"], 8192)
+        check_limit("index_n_heads", self.options["index_n_heads"], 128)
+
     @staticmethod
     def attend(layer: Any, x: Tensor, rope: Any, step: Step, cache: Any) -> Tensor:
         q, k, v = project(layer, x, rope)
         k, v = with_cached(k, v, step.layout, cache, layer.layer_idx)
-        run_indexer = partial(layer.indexer, x, rope, step, cache, layer.layer_idx)
-        return grouped.attend(layer, q, k, v, Selection(step, cache, run_indexer), layer.o_proj)
+        selection = Selection(step, cache, layer.indexer, x, rope, step, cache, layer.layer_idx)
+        return grouped.attend(layer, q, k, v, selection, layer.o_proj)

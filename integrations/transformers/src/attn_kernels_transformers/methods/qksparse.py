@@ -16,7 +16,7 @@ from qksparse_kernels import hash_sparse_attn, lsh_buckets, qk_sparse_attn
 from ..caching import with_cached
 from ..decoder import Step
 from ..layout import Layout
-from .llama import Method, check_count, project
+from .llama import Method, check_count, check_limit, project
 
 _PRIME = 2**31 - 1
 
@@ -89,8 +89,14 @@ class Hash(_Bucketed):
     def extend(self, layer: Any, device: torch.device, dtype: torch.dtype) -> None:
         layer.num_buckets = self.options["num_buckets"]
         shape = self.config.num_key_value_heads, layer.head_dim, layer.num_buckets // 2
-        rotations = F.normalize(torch.randn(shape, device=device), dim=1)
-        layer.register_buffer("rotations", rotations.to(dtype))
+        layer.register_buffer("rotations", torch.empty(shape, device=device, dtype=dtype))
+
+    def initial_values(self, layer: Any, generator: torch.Generator) -> dict[str, Tensor]:
+        drawn = torch.empty(layer.rotations.shape, dtype=torch.float32, device="cpu")
+        return {"rotations": F.normalize(drawn.normal_(generator=generator), dim=1)}
+
+    def check_limits(self) -> None:
+        check_limit("num_buckets", self.options["num_buckets"], 2**20)
 
     @staticmethod
     def buckets(layer: Any, x: Tensor, positions: Tensor, is_key: bool, cached: bool) -> Tensor:

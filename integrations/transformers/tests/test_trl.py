@@ -1,0 +1,47 @@
+"""With TRL's trainers, which load a tokenizer and a reference model by the model's path."""
+
+import copy
+import math
+
+import pytest
+import transformers
+from tiny import METHODS, VOCAB, stock_model
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from attn_kernels_transformers import convert, from_pretrained, scale_indexer_loss
+
+trl = pytest.importorskip("trl")
+datasets = pytest.importorskip("datasets")
+
+WORDS = " ".join(map(str, range(3, 30)))
+
+
+def tokenizer():
+    words = Tokenizer(models.WordLevel({str(i): i for i in range(VOCAB)}, "2"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="0", eos_token="1"
+    )
+
+
+def first_dpo_loss(model, folder, **options):
+    pairs = [{"prompt": WORDS, "chosen": " 40 41 ", "rejected": " 50 51 "}] * 2
+    settings = trl.DPOConfig(folder, use_cpu=True, bf16=False, max_steps=1, save_strategy="no")
+    data = datasets.Dataset.from_list(pairs)
+    trainer = trl.DPOTrainer(model, args=settings, train_dataset=data, **options)
+    scale_indexer_loss(trainer)
+    return trainer.train().training_loss
+
+
+def test_the_reference_is_never_the_dense_model(tmp_path):
+    stock = stock_model("llama")
+    stock.save_pretrained(tmp_path / "dense")
+    model = convert(type(stock).from_pretrained(tmp_path / "dense"), "dsa", **METHODS["dsa"])
+    with pytest.raises((OSError, ValueError), match="no path until it is saved and loaded again"):
+        first_dpo_loss(model, tmp_path, processing_class=tokenizer())
+
+    for part in model, tokenizer():
+        part.save_pretrained(tmp_path / "converted")
+    given = {"processing_class": tokenizer(), "ref_model": copy.deepcopy(model)}
+    for policy, options in (from_pretrained(tmp_path / "converted"), {}), (model, given):
+        assert first_dpo_loss(policy, tmp_path, **options) == pytest.approx(math.log(2), abs=1e-4)
