@@ -128,8 +128,9 @@ def test_new_lengths_and_head_counts_compile_no_per_head_kernel():
     assert {kernel.key for kernel in compiled} == first
 
 
-def launch_decode(tokens, heads, topk, splits, fp8=True):
+def launch_decode(tokens, heads, topk, splits, fp8=True, with_gaps=False):
     q, cache, slots = decode_testing.make_inputs(tokens, heads, topk, fp8=fp8, dtype=torch.bfloat16)
+    cache = torch.stack([cache, cache], 1)[:, 0] if with_gaps else cache
     decode.write(cache, q[:, 0], slots[:, 0])
     decode.decode(q, cache, slots, None, 512, 0.1, splits)
 
@@ -150,6 +151,15 @@ def test_the_decoding_kernels_compile_and_fit(compiler_log, arch, fp8):
     assert max(*sizes.values(), *(c.shared_bytes for c in compiled)) <= SHARED_MEMORY_LIMIT[arch]
     reports = [text for text in compiler_log if "ptxas info" in text]
     assert all(" 0 bytes stack frame" in text and "serialized" not in text for text in reports)
+
+
+@pytest.mark.compiles
+@pytest.mark.tilelang
+@pytest.mark.parametrize("fp8", [False, True])
+def test_decoding_compiles_for_pages_with_gaps(compiler_log, fp8):
+    with tilelang_tools.compile_only(90), compiling.compile_only(90):
+        launch_decode(2, 64, 128, 2, fp8, with_gaps=True)
+    assert not any("serialized" in text for text in compiler_log)
 
 
 @pytest.mark.parametrize("arch", [80, 90])

@@ -20,8 +20,8 @@ _WINDOW = 32 * _WORDS
 
 _PRELUDE = f"""
 #include <cassert>
-__device__ __forceinline__ void set_once(int *word, int bit) {{
-  const int before = atomicOr(word, bit);
+__device__ __forceinline__ void set_once(void *word, int bit) {{
+  const int before = atomicOr(static_cast<int *>(word), bit);
   assert((before & bit) == 0 && "{REPEATED}");
 }}
 """
