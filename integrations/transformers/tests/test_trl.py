@@ -4,6 +4,7 @@ import copy
 import math
 
 import pytest
+import torch
 import transformers
 from tiny import METHODS, VOCAB, stock_model
 from tokenizers import Tokenizer, models, pre_tokenizers
@@ -45,3 +46,16 @@ def test_the_reference_is_never_the_dense_model(tmp_path):
     given = {"processing_class": tokenizer(), "ref_model": copy.deepcopy(model)}
     for policy, options in (from_pretrained(tmp_path / "converted"), {}), (model, given):
         assert first_dpo_loss(policy, tmp_path, **options) == pytest.approx(math.log(2), abs=1e-4)
+
+
+@pytest.mark.parametrize("method", ["dsa", "deltaformer"])
+@pytest.mark.parametrize("packing", [False, True])
+def test_fine_tuning_teaches_the_next_token(method, packing, tmp_path):
+    model = convert(stock_model("llama"), method, **METHODS[method])
+    options = {"max_steps": 25, "learning_rate": 1e-2, "packing": packing, "max_length": 64}
+    settings = trl.SFTConfig(tmp_path, use_cpu=True, bf16=False, save_strategy="no", **options)
+    data = datasets.Dataset.from_list([{"text": WORDS + " "}] * 2)
+    trainer = trl.SFTTrainer(model, settings, train_dataset=data, processing_class=tokenizer())
+    scale_indexer_loss(trainer)
+    trainer.train()
+    assert model.eval()(torch.tensor([[3, 4, 5, 6]])).logits.argmax(-1).tolist() == [[4, 5, 6, 7]]

@@ -207,4 +207,4 @@ def test_sharp_heads(device, dtype, heads, pattern):
     tokens = 400 if device == "cuda" else 80
     x = make_inputs(tokens, heads, tokens, dtype=dtype, device=device)
     sharpen(x.q, x.kv[:, None], pattern)
-    assert_matches_definition(x)
+    assert_matches_definition(x, fused=True)

@@ -140,7 +140,7 @@ def test_sharp_heads(device, dtype, dim, dim_v, pattern):
     tokens = 1100 if device == "cuda" else 150
     x = make_inputs(tokens, 2, tokens * 3 // 4, dim, dim_v, dtype=dtype, device=device)
     sharpen(x.q, x.k, pattern)
-    assert_matches_definition(x)
+    assert_matches_definition(x, fused=True)
 
 
 @pytest.mark.usefixtures("path")

@@ -13,7 +13,7 @@ from .offsets import (
     prepare_token_indices,
 )
 
-__version__ = "0.9.2"
+__version__ = "0.10.0"
 
 __all__ = [
     "assert_accurate",

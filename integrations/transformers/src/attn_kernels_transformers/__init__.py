@@ -4,7 +4,7 @@ from .converting import convert, from_pretrained
 from .patching import indexer_parameters, is_patched, patch, unpatch
 from .trainer import log_indexer_loss, scale_indexer_loss
 
-__version__ = "0.3.4"
+__version__ = "0.4.0"
 
 __all__ = [
     "convert",

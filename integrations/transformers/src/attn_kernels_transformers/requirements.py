@@ -1,5 +1,6 @@
 """What each feature needs to be installed."""
 
+from importlib import import_module
 from importlib.util import find_spec
 
 import transformers
@@ -14,6 +15,7 @@ _FOLDERS = {
     "mla_topk_kernels": "mla-topk[nvcc]",
     "qksparse_kernels": "qksparse",
 }
+_OLDEST = Version("0.10")
 DSA = "dsa_indexer_kernels", "mla_topk_kernels"
 
 
@@ -25,6 +27,9 @@ def require_packages(feature: str, *modules: str) -> None:
             f"repository, run: pip install {paths}",
             name=missing[0],
         )
+    for name in modules:
+        if Version(found := import_module(name).__version__) < _OLDEST:
+            raise ImportError(f"{feature} needs {name} {_OLDEST} or later, got {found}", name=name)
 
 
 def require_counts(feature: str) -> None:

@@ -14,7 +14,7 @@ from .layers import MLAConfig, SparseMLA
 from .ops import attention_target, dense_attention_target, sparse_mla
 from .per_head.ops import topk_attn, topk_attn_target
 
-__version__ = "0.9.3"
+__version__ = "0.10.0"
 
 __all__ = [
     "FlashMLASchedMeta",

@@ -10,7 +10,7 @@ from torch import Tensor
 from . import reference
 from ._shared.accuracy import assert_accurate
 from ._shared.checks import precise_dtype
-from ._shared.dev.testing import nan_filled_buffers, random_indices
+from ._shared.dev.testing import nan_filled_buffers, random_indices, sdpa_gradients
 from ._shared.offsets import key_rows, prepare_key_ranges
 from .ops import attention_target, sparse_mla
 
@@ -54,12 +54,14 @@ def results_of(
 
 
 def assert_matches_definition(
-    x: Inputs, sink: Tensor | None = None, atol: float = 0.0, **options: Any
+    x: Inputs, sink: Tensor | None = None, atol: float = 0.0, fused: bool = False, **options: Any
 ) -> dict[str, Tensor]:
     """Hold `sparse_mla` and `attention_target` to the accuracy rule, and return their results.
 
-    `options` are `offsets`, `key_ranges` and `sm_scale`.
+    `options` are `offsets`, `key_ranges` and `sm_scale`. With `fused`, the gradients' baseline is
+    SDPA, which takes no sink and no gradient for lse.
     """
+    x = x._replace(grad_lse=0 * x.grad_lse) if fused else x
     dim_v, sinks = x.grad_out.shape[2], [] if sink is None else [sink]
     scale = options.get("sm_scale", x.q.shape[2] ** -0.5)
     ranges = prepare_key_ranges(
@@ -88,6 +90,12 @@ def assert_matches_definition(
             results.append(attention_target(*x[:3], results[1], normalize=normalize, **options))
     exact = expected(x._replace(q=x.q.double(), kv=x.kv.double()), *(s.double() for s in sinks))
     names = ["out", "lse", "grad_q", "grad_kv", *["grad_sink"] * len(sinks), "target", "mass"]
-    for name, result, ref, low in zip(names, results, exact, expected(x, *sinks), strict=True):
+    baseline = expected(x, *sinks)
+    if fused:
+        k, visible = x.kv[:, None], reference.chosen_keys(rows, len(x.kv))
+        grad_q, grad_k, grad_v = sdpa_gradients(x.q, k, k[..., :dim_v], visible, x.grad_out, scale)
+        grad_k[..., :dim_v] += grad_v
+        baseline[2:4] = grad_q, grad_k[:, 0]
+    for name, result, ref, low in zip(names, results, exact, baseline, strict=True):
         assert_accurate(result, ref, low, name, atol)
     return dict(zip(names, results, strict=True))

@@ -10,6 +10,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..accuracy import assert_accurate, get_err_ratio
@@ -164,6 +165,27 @@ def sharpen(q: Tensor, k: Tensor, pattern: str) -> None:
     own = torch.eye(32, device=q.device)[:, None]
     q[..., :32], k[..., :32] = dim**0.5 * own[torch.arange(tokens) % 32], 0
     k[..., first : first + 32, :, :32] = lead * own
+
+
+def sdpa_gradients(
+    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, grad_out: Tensor, scale: float
+) -> list[Tensor]:
+    """The gradients from PyTorch's fused attention, for `[T,H,D]` and a bool `[T,S]`.
+
+    They are the baseline for sharp heads. Like every FlashAttention backward, SDPA takes
+    grad_out·out from the rounded output. Where one key dominates, that error is all that is left of
+    the score's gradient, and unfused attention does not make it.
+    """
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        wide = F.pad(v, (0, q.shape[2] - v.shape[2]))  # or the CPU would not fuse it
+        heads = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, wide))
+        out = F.scaled_dot_product_attention(
+            *(x.transpose(0, 1)[None] for x in heads), visible, scale=scale
+        )
+        return out[0, ..., : v.shape[2]].transpose(0, 1)
+
+    return output_and_gradients(attend, (q, k, v), grad_out)[1:]
 
 
 GARBAGE = ["nan", "inf", "largest", "random bits"]

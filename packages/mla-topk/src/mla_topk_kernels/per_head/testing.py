@@ -9,8 +9,9 @@ from torch import Tensor
 
 from .._shared.accuracy import assert_accurate
 from .._shared.checks import precise_dtype
-from .._shared.dev.testing import nan_filled_buffers, random_indices
+from .._shared.dev.testing import nan_filled_buffers, random_indices, sdpa_gradients
 from .._shared.offsets import key_rows, prepare_key_ranges
+from ..reference import chosen_keys
 from . import reference
 from .ops import topk_attn, topk_attn_target
 
@@ -57,12 +58,14 @@ def results_of(
 
 
 def assert_matches_definition(
-    x: Inputs, sink: Tensor | None = None, atol: float = 0.0, **options: Any
+    x: Inputs, sink: Tensor | None = None, atol: float = 0.0, fused: bool = False, **options: Any
 ) -> dict[str, Tensor]:
     """Hold `topk_attn` and `topk_attn_target` to the accuracy rule, and return their results.
 
-    `options` are `offsets`, `key_ranges` and `sm_scale`.
+    `options` are `offsets`, `key_ranges` and `sm_scale`. With `fused`, the gradients' baseline is
+    SDPA, which takes no sink and no gradient for lse.
     """
+    x = x._replace(grad_lse=0 * x.grad_lse) if fused else x
     sinks, device = [] if sink is None else [sink], x.q.device
     scale = options.get("sm_scale", x.q.shape[2] ** -0.5)
     ranges = prepare_key_ranges(
@@ -91,6 +94,9 @@ def assert_matches_definition(
     exact = expected(precise, *(s.double() for s in sinks))
     names = ["out", "lse", "grad_q", "grad_k", "grad_v", *["grad_sink"] * len(sinks)]
     names += ["target", "mass"]
-    for name, result, ref, low in zip(names, results, exact, expected(x, *sinks), strict=True):
+    baseline = expected(x, *sinks)
+    if fused:
+        baseline[2:5] = sdpa_gradients(*x[:3], chosen_keys(rows, len(x.k)), x.grad_out, scale)
+    for name, result, ref, low in zip(names, results, exact, baseline, strict=True):
         assert_accurate(result, ref, low, name, atol)
     return dict(zip(names, results, strict=True))
