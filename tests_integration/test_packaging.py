@@ -57,7 +57,7 @@ def assert_readme_runs(folder, site):
     assert Path(output.splitlines()[-1]).is_relative_to(site)
     assert [path.name for path in site.glob("*_kernels")] == [module_of(folder)]
     assert (site / module_of(folder) / "py.typed").exists()
-    assert not [*site.rglob("bench.py"), *site.rglob("_former")]
+    assert not list(site.rglob("bench.py"))
 
 
 def copy_checkout(destination):
@@ -132,7 +132,7 @@ def test_all_the_wheels_share_one_environment(tmp_path):
 
 def test_shared_installs_on_its_own(tmp_path):
     install(tmp_path / "site", ROOT / "shared")
-    program = "import torch, attn_kernels_shared as s; s.masks; print(s.get_abs_err(*torch.eye(2)))"
+    program = "import torch, attn_kernels_shared as s; print(s.get_abs_err(*torch.eye(2)))"
     output = succeed(sys.executable, "-c", program, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))
     assert float(output) == 1
 

@@ -10,6 +10,7 @@ import re
 import sys
 from importlib import import_module
 from importlib.util import find_spec
+from operator import attrgetter
 from pathlib import Path
 
 import pytest
@@ -71,19 +72,14 @@ def describe(package):
 
 
 def shared_signatures():
-    """Each name that `attn_kernels_shared` offers: those of the snapshot, and of its `__all__`."""
-    found = {}
-    listed = json.loads(SNAPSHOT.read_text())[SHARED]
-    for path in sorted({*listed, *import_module(SHARED).__all__}):
-        module, _, name = f"{SHARED}.{path}".rpartition(".")
-        x = getattr(import_module(module), name)
-        x = getattr(x, "fn", x)  # a Triton function's source
-        found[path] = signature_of(x) if inspect.isfunction(x) else ""
-    return found
+    """The functions in the table of `shared`'s README, which alone are public."""
+    table = (ROOT / "shared/README.md").read_text("utf-8").split("## Parts")[0]
+    rows = re.findall(r"^\| (`.*?`) \|", table, re.MULTILINE)
+    names = sorted(re.findall(r"`([\w.]+)\(", " ".join(rows)))
+    return {name: signature_of(attrgetter(name)(import_module(SHARED))) for name in names}
 
 
 def test_shared_keeps_its_names():
-    pytest.importorskip("tilelang")
     assert shared_signatures() == json.loads(SNAPSHOT.read_text())[SHARED], __doc__
 
 

@@ -9,11 +9,12 @@ import pytest
 import torch
 from hypothesis import example, given
 from hypothesis import strategies as st
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 
 from attn_kernels_shared.dev.testing import subprocess_env
 from attn_kernels_shared.offsets import offsets_from_lengths, prepare_key_ranges
-from attn_kernels_shared.runtime.dispatch import interpreting
+from attn_kernels_shared.runtime.dispatch import interpreting, is_plain_eager
 
 kernels = pytest.importorskip("attn_kernels_shared.offsets.kernels")
 compiling = pytest.importorskip("attn_kernels_shared.dev.compiling")
@@ -82,19 +83,24 @@ def test_bad_offsets_trip_a_device_assertion():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("obstacle", [{"CC": "false"}, {"TRITON_INTERPRET": "1"}])
-def test_pytorch_stands_in_where_triton_cannot_compile(tmp_path, obstacle):
-    program = (
-        "import torch; from attn_kernels_shared.offsets import *;"
-        "x = torch.tensor([0, 1, 3]).cuda();"
-        "print(prepare_key_ranges(3, 3, x.device, x, None).tolist(), flush=True);"
-        "prepare_offsets(x, 2, x.device); torch.cuda.synchronize()"
-    )
-    env = subprocess_env(TRITON_CACHE_DIR=str(tmp_path), **obstacle)
-    child = subprocess.run([sys.executable, "-c", program], env=env, capture_output=True, text=True)
-    assert child.stdout.startswith("[[0, 1], [1, 2], [1, 3]]")
-    assert "offsets must start at 0" in child.stderr
+@pytest.mark.parametrize("mode", ["real", "fake"])
+@pytest.mark.parametrize("with_offsets", [False, True])
+def test_a_tracer_gets_pytorchs_calls(mode, with_offsets):
+    def ranges(x):
+        assert not is_plain_eager(x if with_offsets else None)
+        return prepare_key_ranges(3, 3, x.device, x if with_offsets else None, None)
+
+    x = torch.tensor([0, 1, 3], device="cuda")
+    assert is_plain_eager(x)
+    traced = make_fx(ranges, tracing_mode=mode)(x)
+    assert traced(x).tolist() == [[0, 1], [with_offsets, 2], [with_offsets, 3]]
 
 
 def test_in_the_interpreter(run_pytest):
     assert " passed" in run_pytest("-m", "interpreted and not gpu", TRITON_INTERPRET="1")
+
+
+def test_tracing_is_noticed():
+    seen = []
+    make_fx(lambda x: seen.append(is_plain_eager(x)))(torch.zeros(1))
+    assert [is_plain_eager(torch.zeros(1)), is_plain_eager(None), *seen] == [True, True, False]

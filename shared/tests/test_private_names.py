@@ -1,4 +1,4 @@
-"""The three functions that use a private name of PyTorch, which a new release may take away."""
+"""The two functions that use a private name of PyTorch, which a new release may take away."""
 
 import re
 from pathlib import Path
@@ -6,12 +6,10 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 import attn_kernels_shared
 from attn_kernels_shared.checks import check_values
 from attn_kernels_shared.layers import is_plain_linear
-from attn_kernels_shared.runtime.dispatch import is_traced
 
 
 def test_there_are_no_others():
@@ -19,13 +17,7 @@ def test_there_are_no_others():
         p.read_text("utf-8") for p in Path(attn_kernels_shared.__file__).parent.rglob("*.py")
     )
     found = set(re.findall(r"\b(?:torch|triton|tilelang)[\w.]*\._[a-zA-Z][\w.]*", source))
-    assert found == {"torch._assert_async", "torch._C._len_torch_dispatch_stack"}
-
-
-def test_a_dispatch_mode_is_seen():
-    assert not is_traced()
-    with FlopCounterMode(display=False):
-        assert is_traced()
+    assert found == {"torch._assert_async"}
 
 
 def test_a_compiled_check_asserts():

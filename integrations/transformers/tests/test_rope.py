@@ -10,14 +10,14 @@ import pytest
 import torch
 
 from attn_kernels_transformers.dsa import rope
-from attn_kernels_transformers.dsa.rope import Turn, by_definition
+from attn_kernels_transformers.dsa.rope import RopeLayout, by_definition
 
 TURNS = [
-    Turn(0, 24),
-    Turn(0, 8, reads_neighbours=True),
-    Turn(10, 12),
-    Turn(16, 8, True, True, in_fp32=True),
-    Turn(16, 8, True, True, in_fp32=True, backwards=True),
+    RopeLayout(0, 24),
+    RopeLayout(0, 8, reads_neighbours=True),
+    RopeLayout(10, 12),
+    RopeLayout(16, 8, True, True, in_fp32=True),
+    RopeLayout(16, 8, True, True, in_fp32=True, backwards=True),
 ]
 
 
@@ -33,9 +33,11 @@ def test_the_definition_is_the_stock_one_bit_for_bit():
         for name in ("deepseek_v32", "deepseek_v4", "qwen4")
     )
     stock = {
-        Turn(0, 24, True): lambda x, *r: v32.apply_rotary_pos_emb_interleave(x, x, *r, None, 2)[0],
-        Turn(16, 8, True, True, True): lambda x, *r: v4.apply_rotary_pos_emb(x, *r, 2),
-        Turn(0, 8): lambda x, *r: qwen.apply_rotary_pos_emb(x, None, *r, 2),
+        RopeLayout(0, 24, True): lambda x, *r: v32.apply_rotary_pos_emb_interleave(
+            x, x, *r, None, 2
+        )[0],
+        RopeLayout(16, 8, True, True, True): lambda x, *r: v4.apply_rotary_pos_emb(x, *r, 2),
+        RopeLayout(0, 8): lambda x, *r: qwen.apply_rotary_pos_emb(x, None, *r, 2),
     }
     for turn, function in stock.items():
         x, angles = torch.randn(2, 5, 3, 24).bfloat16(), tables(turn, 2, 5, dtype=torch.bfloat16)

@@ -4,7 +4,6 @@ Each of them has the parts that it uses built in as `_shared`, so several copies
 once. The parts therefore use relative imports, keep no state and register no operator.
 """
 
-from ._former import module_attribute as __getattr__  # noqa: F401
 from .accuracy import assert_accurate, get_abs_err, get_err_ratio
 from .offsets import (
     lengths_from_offsets,

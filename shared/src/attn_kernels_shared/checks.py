@@ -190,18 +190,6 @@ def prepare_qkv(
     return to_working_dtype(**{query_name: q, "k": k, "v": v})
 
 
-def alert_not_deterministic(what: str) -> None:
-    """Raise or warn, as PyTorch's own ops do, if deterministic algorithms were asked for."""
-    if torch.are_deterministic_algorithms_enabled():
-        message = (
-            f"{what} does not have a deterministic implementation, but "
-            "torch.use_deterministic_algorithms(True) is set"
-        )
-        if not torch.is_deterministic_algorithms_warn_only_enabled():
-            raise RuntimeError(message)
-        warnings.warn(message, stacklevel=2)
-
-
 def with_positive_scale(q: Tensor, scale: float) -> tuple[Tensor, float]:
     """Move a scale's sign into q. Kernels take maxima and apply masks before they scale."""
     if scale > 0:

@@ -3,8 +3,6 @@
 Offsets start at 0 and never fall. Tokens past the last offset are padding.
 """
 
-from functools import cache
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,29 +16,18 @@ from ..checks import (
     check_values,
     prepare_indices,
 )
-from ..runtime.card import architecture
-from ..runtime.dispatch import is_plain_eager
+from ..runtime.dispatch import interpreting, is_plain_eager
 
 _IN_ORDER = "must start at 0, never fall, and end at or before the number of tokens"
 
 
-@cache
-def _triton_compiles() -> bool:
-    """Whether Triton is there, with a C compiler and Python's headers. mla-topk can do without."""
-    try:
-        return architecture() > 0  # the interpreter would skip the assertions
-    except Exception:  # each missing piece raises another kind
-        return False
-
-
 def _takes_kernel(device: torch.device, offsets: Tensor | None) -> bool:
-    """Whether `kernels` stands in for PyTorch's calls, which a compiler fuses by itself."""
-    given = [] if offsets is None else [offsets]
+    """Whether one Triton launch replaces PyTorch's calls. A tracer needs those, and fuses them."""
     return (
         device.type == "cuda"
-        and is_plain_eager(*given)
+        and is_plain_eager(offsets)
         and device.index == torch.cuda.current_device()
-        and _triton_compiles()
+        and not interpreting()  # which would skip the assertions
     )
 
 

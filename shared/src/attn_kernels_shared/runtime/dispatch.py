@@ -51,14 +51,11 @@ def for_each_input(ctx: Any, grads: Sequence[Tensor | None]) -> tuple[Tensor | N
     return *grads, *[None] * (len(ctx.needs_input_grad) - len(grads))
 
 
-def is_traced() -> bool:
-    """Whether the compiler or a dispatch mode watches operators, and would miss a bare launch.
+def is_plain_eager(x: Tensor | None) -> bool:
+    """Whether a kernel may be launched on x outside any operator, where a tracer would miss it."""
+    if torch.compiler.is_compiling():
+        return False
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode  # which is slow to import
 
-    PyTorch has no public way to ask about dispatch modes.
-    """
-    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
-
-
-def is_plain_eager(*tensors: Tensor) -> bool:
-    """Whether a kernel may be launched on these tensors outside any operator."""
-    return not is_traced() and all(type(x) in PLAIN_TENSORS and not x.is_meta for x in tensors)
+    x = torch.empty(0) if x is None else x  # under `FakeTensorMode` this has another type
+    return type(x) in PLAIN_TENSORS and get_proxy_mode() is None

@@ -15,14 +15,14 @@ from mla_topk_kernels import attention_target, sparse_mla, sparse_mla_decode
 
 from ..decoder import Step
 from ..layout import Layout, key_ranges
-from .rope import Turn, rotate
+from .rope import RopeLayout, rotate
 from .selection import FEW_QUERIES, Index, Selection, head_weights, pooled_index, working_dtype
 
 
 def _rotate(rope: Any, *xs: Tensor, backwards: bool = False) -> tuple[Tensor, ...]:
     size = rope[0].shape[2]
     style = {"reads_neighbours": True, "writes_neighbours": True, "in_fp32": True}
-    return rotate(rope, Turn(xs[0].shape[3] - size, size, backwards=backwards, **style), *xs)
+    return rotate(rope, RopeLayout(xs[0].shape[3] - size, size, backwards=backwards, **style), *xs)
 
 
 def _ends_no_run(module: Any, layout: Layout, cache: Any) -> bool:

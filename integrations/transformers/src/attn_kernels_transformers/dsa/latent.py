@@ -10,7 +10,7 @@ from torch import Tensor
 from mla_topk_kernels import latent_attn
 
 from ..decoder import Step
-from .rope import Turn, rotate
+from .rope import RopeLayout, rotate
 from .selection import Index, Selection, head_weights, token_index
 
 
@@ -34,7 +34,7 @@ def indexer_forward(
         interleaved = stock_rope(model_type)["indexer_rope_interleave"]
         start = indexer.head_dim - rotary if model_type == "hy_v4" else 0
         rope = [table.detach() for table in call["position_embeddings"]]
-        q, k = rotate(rope, Turn(start, rotary, interleaved), q, k)
+        q, k = rotate(rope, RopeLayout(start, rotary, interleaved), q, k)
     weights, topk = head_weights(indexer.weights_proj, x), indexer.index_topk
     return token_index(q, weights, k.squeeze(2), topk, step.layout, cache, indexer.layer_idx)
 
@@ -49,7 +49,7 @@ def _project(layer: Any, x: Tensor, step: Step, cache: Any, call: dict[str, Any]
         q = layer.softmax_scaling(q, call["position_ids"], head_dim_first=False)
     q_plain, q_rotary = q.split([layer.qk_nope_head_dim, rotary], -1)
     kind = "rope" if rotary else "nope"
-    turn = Turn(0, rotary, reads_neighbours=True)
+    turn = RopeLayout(0, rotary, reads_neighbours=True)
     if layer.kv_a_proj_with_mqa is None:  # it borrows an earlier layer's keys
         if rotary:
             (q_rotary,) = rotate(call["position_embeddings"], turn, q_rotary)

@@ -9,14 +9,14 @@ from transformers.models.qwen4.modeling_qwen4 import prepare_compression_groups
 from ..caching import with_cached
 from ..decoder import Step
 from . import grouped
-from .rope import Turn, rotate
+from .rope import RopeLayout, rotate
 from .selection import Index, Selection, in_runs, pooled_index
 
 
 def _rotate(rope: Any, *xs: Tensor) -> tuple[Tensor, ...]:
     """Wider tables widen the results, and so what a cache holds, as in the stock model."""
     dtype = torch.promote_types(xs[0].dtype, rope[0].dtype)
-    return rotate(rope, Turn(0, rope[0].shape[2]), *(x.to(dtype) for x in xs))
+    return rotate(rope, RopeLayout(0, rope[0].shape[2]), *(x.to(dtype) for x in xs))
 
 
 def indexer_forward(

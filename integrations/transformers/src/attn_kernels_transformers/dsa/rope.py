@@ -4,25 +4,16 @@ An eager step on few tokens waits for the host, so launches set its time. The re
 ones, bit for bit.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-
-class Turn(NamedTuple):
-    """Which of a head's channels turn, and how they pair up: as neighbours, or as two halves."""
-
-    start: int
-    size: int
-    reads_neighbours: bool = False
-    writes_neighbours: bool = False  # the tables are laid out as the result is
-    in_fp32: bool = False
-    backwards: bool = False
+from .rope_layout import RopeLayout
 
 
-def by_definition(x: Tensor, cos: Tensor, sin: Tensor, turn: Turn) -> Tensor:
+def by_definition(x: Tensor, cos: Tensor, sin: Tensor, turn: RopeLayout) -> Tensor:
     """`rotate` for one tensor, in plain PyTorch."""
     before, own, after = x.split([turn.start, turn.size, x.shape[3] - turn.start - turn.size], 3)
     own = own.float() if turn.in_fp32 else own
@@ -37,7 +28,7 @@ def by_definition(x: Tensor, cos: Tensor, sin: Tensor, turn: Turn) -> Tensor:
 
 
 def _launch(
-    xs: tuple[Tensor, ...], cos: Tensor, sin: Tensor, turn: Turn, transposed: bool = False
+    xs: tuple[Tensor, ...], cos: Tensor, sin: Tensor, turn: RopeLayout, transposed: bool = False
 ) -> tuple[Tensor, ...]:
     from .rope_kernel import launch  # here, because the CPU path needs no Triton
 
@@ -48,7 +39,7 @@ class _Launch(torch.autograd.Function):
     """The kernel, whose gradient is the same kernel, turning back. Some models learn the tables."""
 
     @staticmethod
-    def forward(ctx: Any, cos: Tensor, sin: Tensor, turn: Turn, *xs: Tensor) -> Any:
+    def forward(ctx: Any, cos: Tensor, sin: Tensor, turn: RopeLayout, *xs: Tensor) -> Any:
         ctx.turn, results = turn, _launch(xs, cos, sin, turn)
         if cos.requires_grad or sin.requires_grad:
             ctx.save_for_backward(cos, sin, *xs)
@@ -74,7 +65,7 @@ def runs_kernel(x: Tensor) -> bool:
     return not torch.compiler.is_compiling() and type(x) is Tensor and x.is_cuda and x.numel() > 0
 
 
-def rotate(rope: Any, turn: Turn, *xs: Tensor) -> tuple[Tensor, ...]:
+def rotate(rope: Any, turn: RopeLayout, *xs: Tensor) -> tuple[Tensor, ...]:
     """Turn tensors `[B,T,heads,D]` of one D, by the tables of cos and sin, `[B or 1,T,size]`."""
     (cos, sin), (batch, tokens, *_) = rope, xs[0].shape
     fits = cos.shape == sin.shape and cos.shape[:2] in ((1, tokens), (batch, tokens))

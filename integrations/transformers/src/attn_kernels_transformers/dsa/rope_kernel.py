@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .rope import Turn
+from .rope_layout import RopeLayout
 
 _ELEMENTS = 4096  # that a program copies or turns
 
@@ -78,7 +78,7 @@ class _Shape:
 
 
 @cache
-def _shape(dim: int, table: int, turn: Turn, transposed: bool) -> _Shape:
+def _shape(dim: int, table: int, turn: RopeLayout, transposed: bool) -> _Shape:
     width, pairings = triton.next_power_of_2(dim), (turn.reads_neighbours, turn.writes_neighbours)
     return _Shape(
         dim=dim,
@@ -141,7 +141,7 @@ def rope_kernel(
 
 
 def launch(
-    xs: tuple[Tensor, ...], cos: Tensor, sin: Tensor, turn: Turn, transposed: bool
+    xs: tuple[Tensor, ...], cos: Tensor, sin: Tensor, turn: RopeLayout, transposed: bool
 ) -> tuple[Tensor, ...]:
     """Return contiguous results."""
     (batch, tokens, _, dim), (table_rows, _, table) = xs[0].shape, cos.shape
@@ -191,7 +191,7 @@ def tables_kernel(
 
 
 def tables_gradients(
-    xs: Sequence[Tensor], grads: Sequence[Tensor], cos: Tensor, turn: Turn
+    xs: Sequence[Tensor], grads: Sequence[Tensor], cos: Tensor, turn: RopeLayout
 ) -> tuple[Tensor, Tensor]:
     """Return the gradients of cos and sin, given those of the turned `xs`."""
     (batch, tokens, _, dim), table = xs[0].shape, cos.shape[2]

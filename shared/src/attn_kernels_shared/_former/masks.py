@@ -1,1 +1,0 @@
-../../../../packages/deltaformer/src/deltaformer_kernels/masks.py
