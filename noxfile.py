@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable
@@ -166,6 +167,31 @@ def demo(session: nox.Session) -> None:
     session.install(*needs)
     session.chdir(session.invoked_from)  # where a relative FILE was meant
     session.run("python", str(ROOT / "examples" / "demo.py"), *session.posargs)
+
+
+@nox.session(python=False, default=False)
+def fork(session: nox.Session) -> None:
+    """Copy one package under a new name, as in `-- qksparse ../my-method`."""
+    known = {package.name: package for package in PACKAGES}
+    if len(session.posargs) != 2 or session.posargs[0] not in known:
+        session.error(f"give one of {', '.join(known)}, and then a folder for the fork")
+    old, target = session.posargs[0], Path(session.invoked_from, session.posargs[1]).resolve()
+    new = target.name.lower().removesuffix("-kernels").removesuffix("_kernels")
+    if not re.fullmatch(r"[a-z]([a-z0-9_-]*[a-z0-9])?", new):
+        session.error(f"{target.name} must be letters, digits and dashes, and start with a letter")
+    if target.exists():
+        session.error(f"{target} already exists")
+    old_module, module = (f"{name.replace('-', '_')}_kernels" for name in (old, new))
+    names = {old_module: module, f"{old}-kernels": f"{new}-kernels", f"./packages/{old}": "."}
+    shutil.copytree(known[old], target, ignore=shutil.ignore_patterns(".*", "__pycache__", "build"))
+    (target / "src" / old_module).rename(target / "src" / module)
+    for path in target.rglob("*"):
+        if path.suffix in (".md", ".py", ".toml"):
+            text = path.read_text("utf-8")
+            path.write_text(
+                re.sub("|".join(map(re.escape, names)), lambda x: names[x[0]], text), "utf-8"
+            )
+    session.log(f'edit src/{module}/maths.py in {target}, then: pip install -e ".[test]" && pytest')
 
 
 @nox.session(default=False)

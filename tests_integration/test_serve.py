@@ -6,7 +6,7 @@ import torch
 
 from attn_kernels_shared.layers import rope_tables
 from dsa_indexer_kernels import reference as indexer
-from mla_topk_kernels import reference as mla
+from mla_topk_kernels.absorbed import reference as mla
 from mla_topk_kernels.decode.reference import pack, unpack
 
 

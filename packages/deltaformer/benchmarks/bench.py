@@ -11,10 +11,17 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
-from deltaformer_kernels import DeltaFormerCache, deltaformer_attn, deltaformer_decode, reference
+from deltaformer_kernels import (
+    DeltaFormerCache,
+    deltaformer_attn,
+    deltaformer_decode,
+    maths,
+    reference,
+)
 from deltaformer_kernels._shared.dev import bench
 from deltaformer_kernels._shared.dev.testing import capture, output_and_gradients
 from deltaformer_kernels._shared.figures import Row
+from deltaformer_kernels._shared.scoring import Scoring
 from deltaformer_kernels.testing import make_inputs
 
 HEADS, DECODED_LAYERS = 16, 8
@@ -38,8 +45,9 @@ def expected(inputs: list[Tensor], grad_out: Tensor) -> list[Tensor]:
     """The output and gradients of the first head, from the chunked reference in fp32."""
     q, k, v, beta, grad_out = (x[:, :, :1].float() for x in (*inputs, grad_out))
     scale = q.shape[-1] ** -0.5
-    out, *saved = reference.forward(q, k, v, beta, None, None, scale, True, True)
-    return [out, *reference.backward(grad_out, q, k, beta, *saved, None, None, scale)]
+    scoring = Scoring.of(maths, scale, q.shape[2])
+    out, *saved = reference.forward(q, k, v, beta, None, None, scoring, True, True)
+    return [out, *reference.backward(grad_out, q, k, beta, *saved, None, None, scoring)]
 
 
 def checked(

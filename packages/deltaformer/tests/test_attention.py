@@ -67,6 +67,7 @@ def test_attention_to_the_previous_token(make):
 
 @pytest.mark.parametrize("pattern", SHARP)
 @pytest.mark.parametrize("values", [False, True])
+@pytest.mark.original_maths
 def test_sharp_heads(make, pattern, values):
     inputs, grad_out = make(1, 330, 1, 64)
     sharpen(*inputs[:2], pattern)

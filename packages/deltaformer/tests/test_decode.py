@@ -44,6 +44,7 @@ def test_steps(device, dtype, steps, capacity):
 
 @pytest.mark.interpreted
 @pytest.mark.parametrize("pattern", SHARP)
+@pytest.mark.original_maths
 def test_sharp_heads(device, dtype, pattern):
     inputs, _ = make_inputs(1, 300, 2, 64, dtype=dtype, device=device)
     sharpen(*inputs[:2], pattern)
@@ -134,6 +135,7 @@ def test_only_the_prefill_is_differentiable():
 
 @pytest.mark.interpreted
 @pytest.mark.parametrize("size", HUGE)
+@pytest.mark.original_maths
 def test_huge_equal_scores_give_the_mean(device, dtype, size):
     (q, _, v, beta), _ = make_inputs(1, 200, 1, 64, dtype=dtype, device=device)
     q, cache = huge_like(q, size), DeltaFormerCache()

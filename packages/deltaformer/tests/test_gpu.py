@@ -62,6 +62,7 @@ def test_repeats_are_identical_and_heads_independent(shape):
 
 @pytest.mark.parametrize("pattern", SHARP)
 @pytest.mark.parametrize("dim", [64, 96, 128])
+@pytest.mark.original_maths
 def test_sharp_heads(dim, pattern):
     inputs, grad_out = make(1, 1100, 2, dim)
     sharpen(*inputs[:2], pattern)

@@ -6,21 +6,25 @@ import sys
 import pytest
 import torch
 
+from deltaformer_kernels import maths
 from deltaformer_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT, subprocess_env
+from deltaformer_kernels._shared.scoring import Scoring
 from deltaformer_kernels.testing import make_inputs
 
 kernels = pytest.importorskip("deltaformer_kernels.kernels")
 compiling = pytest.importorskip("deltaformer_kernels._shared.dev.compiling")
 
+SCORING = Scoring.of(maths, 0.1, 2)
+
 
 def launch_all(tokens, heads, dim, offsets=None):
     inputs, grad_out = make_inputs(1, tokens, heads, dim, dtype=torch.bfloat16)
     q, k, _, beta = inputs
-    _, u, *saved = kernels.forward(*inputs, offsets, None, 0.1, True, True)
-    kernels.backward(grad_out, q, k, beta, u, *saved, offsets, None, 0.1)
+    _, u, *saved = kernels.forward(*inputs, offsets, None, SCORING, True, True)
+    kernels.backward(grad_out, q, k, beta, u, *saved, offsets, None, SCORING)
     for new in (1, 64):
         step = [x[:, :new] for x in inputs]
-        kernels.decode(*step, None, k, u, torch.zeros(1, dtype=torch.int32), 0.1)
+        kernels.decode(*step, None, k, u, torch.zeros(1, dtype=torch.int32), SCORING)
 
 
 def test_in_the_interpreter(run_pytest):
@@ -46,7 +50,7 @@ def test_hopper_skips_the_channels_that_only_pad():
     with compiling.compile_only(90) as compiled:
         for dim in (80, 128):
             inputs, _ = make_inputs(1, 256, 2, dim, dtype=torch.bfloat16)
-            kernels.forward(*inputs, offsets, None, 0.1, True, True)
+            kernels.forward(*inputs, offsets, None, SCORING, True, True)
     cut, whole = (x.asm["ptx"].count("m64n16k16") for x in compiled if x.name == "forward_kernel")
     assert cut > whole
 

@@ -15,6 +15,7 @@ def test_definition_matches_fla():
     torch.testing.assert_close(ours, output_and_gradients(naive, inputs, grad_out))
 
 
+@pytest.mark.original_maths
 def test_two_tokens_by_hand():
     q = k = torch.zeros(1, 2, 1, 1)
     v, beta = torch.tensor([4.0, 10.0]).view(1, 2, 1, 1), torch.tensor([9.0, 0.5]).view(1, 2, 1)
@@ -22,6 +23,7 @@ def test_two_tokens_by_hand():
     assert deltaformer_attn(q, k, v, beta).flatten().tolist() == [4, 6]
 
 
+@pytest.mark.original_maths
 def test_zero_beta_is_causal_attention():
     (q, k, v, beta), _ = make_inputs(2, 50, 6, 8, kv_heads=2, beta_range=(0, 0))
     dense = torch.nn.functional.scaled_dot_product_attention(

@@ -9,11 +9,13 @@ import torch
 
 from dsa_indexer_kernels import IndexerConfig, LightningIndexer, indexer_kl_loss, reference
 from dsa_indexer_kernels._shared.dev.tiny_models import trace_attention
+from dsa_indexer_kernels.reference import SLOPES
 
 SMALL = IndexerConfig(48, 24, index_n_heads=5, index_head_dim=40, index_topk=8, qk_rope_head_dim=8)
 
 
 @pytest.mark.parametrize("model_type", ["deepseek_v32", "glm_moe_dsa"])
+@pytest.mark.skipif(SLOPES != [0, 1], reason="maths.py is edited")
 def test_matches_transformers(model_type):
     pytest.importorskip("transformers")
     seen = trace_attention(model_type, 40, 8)

@@ -13,13 +13,15 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
 from decoding import decoding
 
-from mla_topk_kernels import attention_target, reference, sparse_mla, topk_attn
+from mla_topk_kernels import attention_target, maths, sparse_mla, topk_attn
 from mla_topk_kernels._shared.dev import bench
 from mla_topk_kernels._shared.dev.testing import random_indices
 from mla_topk_kernels._shared.figures import Row
 from mla_topk_kernels._shared.offsets import prepare_key_ranges
+from mla_topk_kernels._shared.scoring import Scoring
+from mla_topk_kernels.absorbed import reference
+from mla_topk_kernels.absorbed.testing import Inputs, make_inputs
 from mla_topk_kernels.per_head import reference as per_head_reference
-from mla_topk_kernels.testing import Inputs, make_inputs
 
 TOPK, DIM, DIM_V = 2048, 576, 512
 SCALE = DIM**-0.5
@@ -69,9 +71,10 @@ def check(name: str, calls: Calls, x: Inputs) -> Tensor:
     last = slice(-CHECKED, None)
     ranges = prepare_key_ranges(len(x.q), len(x.kv), x.q.device, None, None)
     inputs = x.q[last].float(), x.kv.float(), x.indices[last], ranges[last]
-    out, lse = reference.forward(*inputs, None, DIM_V, SCALE)[:2]
-    grads = reference.backward(x.grad_out[last], 0 * lse, *inputs, out, lse, SCALE, False)[:2]
-    expected = [out, lse, *grads, reference.target(*inputs, lse, SCALE, True)]
+    scoring = Scoring.of(maths, SCALE, x.q.shape[1])
+    out, lse = reference.forward(*inputs, None, DIM_V, scoring)[:2]
+    grads = reference.backward(x.grad_out[last], 0 * lse, *inputs, out, lse, scoring, False)[:2]
+    expected = [out, lse, *grads, reference.target(*inputs, lse, scoring, True)]
 
     grad_out = torch.zeros_like(x.grad_out)
     grad_out[last] = x.grad_out[last]
@@ -127,12 +130,16 @@ def compare_forms(tokens: int, heads: int, kv_heads: int, dim: int, dim_v: int) 
         chosen = indices[last], ranges[last], None
         if "dense" in calls:
             op = partial(lambda i, *x: topk_attn(*x, i)[0], indices)
-            expected = per_head_reference.forward(q[last], k, v, *chosen, dim**-0.5)
+            expected = per_head_reference.forward(
+                q[last], k, v, *chosen, Scoring.of(maths, dim**-0.5, q.shape[1])
+            )
             bench.check("topk_attn", [op(q, k, v)[last]], expected[:1])
             calls[f"topk_attn{suffix}"] = training_step(op, q, k, v)
         if latent:
             op = partial(lambda i, *x: sparse_mla(*x, i)[0], indices)
-            expected = reference.forward(latent[0][last], latent[1], *chosen, DIM_V, SCALE)
+            expected = reference.forward(
+                latent[0][last], latent[1], *chosen, DIM_V, Scoring.of(maths, SCALE, q.shape[1])
+            )
             bench.check("sparse_mla", [op(*latent)[last]], expected[:1])
             calls[f"sparse_mla{suffix}"] = training_step(op, *latent)
     case = f"T={tokens}, H={heads}" + ("" if latent else f" on {kv_heads}, {dim}/{dim_v}")

@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from mla_topk_kernels import sparse_mla_decode, write_latents
+from mla_topk_kernels import maths, sparse_mla_decode, write_latents
 from mla_topk_kernels._shared.dev import bench
 from mla_topk_kernels._shared.figures import Row
+from mla_topk_kernels._shared.scoring import Scoring
 from mla_topk_kernels.decode import reference
 
 LAYERS, TOPK, PAGE = 8, 2048, 64
@@ -48,7 +49,11 @@ def measure(queries: int, heads: int) -> Row:
         calls["FlashMLA, FP8"] = flash_mla(q, cache, slots)
     for name, call in calls.items():
         inputs = q, plain if "bf16" in name else cache, slots[0]
-        bench.check(name, [call(0)], reference.decode(*inputs, None, 512, 576**-0.5, None)[:1])
+        bench.check(
+            name,
+            [call(0)],
+            reference.decode(*inputs, None, 512, Scoring.of(maths, 576**-0.5, heads), None)[:1],
+        )
     times = bench.replayed_us(*calls.values(), count=LAYERS)
     return {"case": f"T={queries}, H={heads}", **dict(zip(calls, times, strict=True))}
 

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mla_topk_kernels import attention_target, dense_attention_target, reference, sparse_mla
+from mla_topk_kernels import attention_target, dense_attention_target, sparse_mla
 from mla_topk_kernels._shared.accuracy import assert_accurate
 from mla_topk_kernels._shared.dev.testing import (
     GARBAGE,
@@ -19,7 +19,8 @@ from mla_topk_kernels._shared.dev.testing import (
     sharpen,
 )
 from mla_topk_kernels._shared.offsets import key_rows, prepare_key_ranges
-from mla_topk_kernels.testing import assert_matches_definition, make_inputs, results_of
+from mla_topk_kernels.absorbed import reference
+from mla_topk_kernels.absorbed.testing import assert_matches_definition, make_inputs, results_of
 
 # A softmax over one key has a gradient that cancels to zero in fp32.
 CANCELLATION = 1e-5
@@ -191,6 +192,7 @@ def test_ragged_target_from_the_backward(make, device, blocks):
 
 
 @pytest.mark.parametrize("size", HUGE)
+@pytest.mark.original_maths
 def test_huge_equal_scores_give_the_mean(make, size):
     q, kv, indices, grad_out, _ = make(150, 150)
     dim_v = grad_out.shape[2]
@@ -203,6 +205,7 @@ def test_huge_equal_scores_give_the_mean(make, size):
 
 @pytest.mark.parametrize("pattern", SHARP)
 @pytest.mark.parametrize("heads", [16, 64])
+@pytest.mark.original_maths
 def test_sharp_heads(device, dtype, heads, pattern):
     tokens = 400 if device == "cuda" else 80
     x = make_inputs(tokens, heads, tokens, dtype=dtype, device=device)

@@ -10,7 +10,7 @@ from mla_topk_kernels import (
     sparse_mla_topk_reducesum_interface,
 )
 from mla_topk_kernels._shared.accuracy import assert_accurate
-from mla_topk_kernels.testing import make_inputs
+from mla_topk_kernels.absorbed.testing import make_inputs
 
 
 def test_reducesum_interface(device, dtype):
@@ -24,6 +24,7 @@ def test_reducesum_interface(device, dtype):
 
 
 @pytest.mark.parametrize("heads", [16, 64])
+@pytest.mark.original_maths
 def test_flash_mla_conventions(device, dtype, heads):
     q, kv, *_ = make_inputs(6, heads, 1, keys=90, dtype=dtype, device=device)
     indices = torch.rand(6, 110, device=device).argsort()[:, :100] - 5  # from -5 to past S

@@ -33,7 +33,8 @@ both_caches = pytest.mark.parametrize("fp8", [False, True])
 
 def test_it_is_sparse_mla():
     x, sink = make_inputs(3, 4, 20, 24, fp8=False, dtype=torch.float64), torch.randn(4)
-    kv, ranges = x.cache.flatten(0, 1), torch.tensor([[0, 999]] * 3)
+    kv, ranges = x.cache.flatten(0, 1), torch.tensor([[0, len(x.cache) * 64]] * 3)
+    x.lengths[:] = len(kv)
     torch.testing.assert_close(
         sparse_mla_decode(*x, dim_v=16, sink=sink),
         sparse_mla(x.q, kv, x.slots, dim_v=16, sink=sink, key_ranges=ranges),
@@ -95,21 +96,22 @@ def test_ragged_slots(device, dtype, fp8, heads, splits, page_size):
 @pytest.mark.parametrize(("dim", "dim_v"), [(512, 512), (40, 24), (520, 256)])
 def test_other_sizes_views_and_a_negative_scale(device, dtype, dim, dim_v):
     x = make_inputs(2, 18, 600, dim, fp8=False, dtype=dtype, device=device)
-    x = x._replace(q=x.q[:, 1:], slots=x.slots.long()[:, 1:])
+    x = x._replace(q=x.q[:, 1:], slots=x.slots.long()[:, 1:], indices=x.indices[:, 1:])
     assert_matches_definition(x, dim_v=dim_v, sm_scale=-0.05, num_splits=99)
 
 
 @pytest.mark.parametrize(("tokens", "topk", "pages"), [(0, 4, 2), (2, 0, 2), (2, 4, 0)])
 def test_nothing_to_attend_to(device, dtype, tokens, topk, pages):
-    q, cache, slots = make_inputs(tokens, 8, topk, dtype=dtype, device=device)
+    q, cache, slots, *positions = make_inputs(tokens, 8, topk, dtype=dtype, device=device)
     write_latents(cache[:pages], q[:, 0], slots.new_full((tokens,), -1))
-    out, lse = sparse_mla_decode(q, cache[:pages], slots)
+    out, lse = sparse_mla_decode(q, cache[:pages], slots, *positions)
     assert out.shape == (tokens, 8, 512)
     assert not out.any()
     assert lse.isneginf().all()
 
 
 @pytest.mark.parametrize("size", HUGE)
+@pytest.mark.original_maths
 def test_huge_equal_scores_give_the_mean(device, dtype, size):
     x = make_inputs(1, 8, 150, fp8=False, dtype=dtype, device=device)
     x.q[:], x.q[..., 512:], x.cache[..., 512:] = 0, abs(size), size
@@ -136,14 +138,14 @@ def test_bad_arguments(change, error, message):
 
 
 def test_opcheck_and_compile(device, dtype):
-    q, cache, slots = make_inputs(3, 8, 9, dtype=dtype, device=device)
+    q, cache, slots, *positions = make_inputs(3, 8, 9, dtype=dtype, device=device)
     new = torch.arange(3, dtype=torch.int32, device=device) + 64
     torch.library.opcheck(library.write, (cache, q[:, 0], new))
-    torch.library.opcheck(library.decode, (q, cache, slots, None, 512, 0.1, None))
+    torch.library.opcheck(library.decode, (q, cache, slots, None, 512, 0.1, None, None, *positions))
 
     def step(q, cache):
         write_latents(cache, q[:, 1], new)
-        return *sparse_mla_decode(q, cache, new[:, None]), cache
+        return *sparse_mla_decode(q, cache, new[:, None], new[:, None], new + 1), cache
 
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
     assert all(map(torch.equal, compiled(q, cache.clone()), step(q, cache.clone())))
@@ -154,6 +156,7 @@ def flash_mla_call(x, **options):
     return inputs, {"is_fp8_kvcache": True, "indices": x.slots.unflatten(0, (-1, 2)), **options}
 
 
+@pytest.mark.original_maths
 def test_flash_mla_conventions(device, dtype):
     x, sink = make_inputs(4, 8, 70, dtype=dtype, device=device), torch.randn(8, device=device) + 4
     lengths = torch.tensor([0, 50], device=device)
@@ -214,7 +217,7 @@ def test_a_result_need_not_depend_on_the_batch():
     x = make_inputs(70, 64, 2048, dtype=torch.bfloat16, device="cuda")
 
     def agree(**options):
-        alone = sparse_mla_decode(x.q[5:6], x.cache, x.slots[5:6], **options)
+        alone = sparse_mla_decode(x.q[5:6], x.cache, *(y[5:6] for y in x[2:]), **options)
         return all(
             torch.equal(a[0], b[5])
             for a, b in zip(alone, sparse_mla_decode(*x, **options), strict=True)
@@ -255,7 +258,9 @@ def test_a_cache_past_two_to_the_31_elements(fp8):
     for cache, first in ((x.cache, 0), (big, shift)):
         write_latents(cache, kv, torch.arange(len(kv), device="cuda") + first)
     assert all(
-        map(torch.equal, sparse_mla_decode(x.q, big, x.slots + shift), sparse_mla_decode(*x))
+        map(
+            torch.equal, sparse_mla_decode(x.q, big, x.slots + shift, *x[3:]), sparse_mla_decode(*x)
+        )
     )
 
 

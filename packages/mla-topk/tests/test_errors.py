@@ -10,7 +10,7 @@ from mla_topk_kernels import (
     flash_mla_sparse_fwd,
     sparse_mla,
 )
-from mla_topk_kernels.testing import make_inputs
+from mla_topk_kernels.absorbed.testing import make_inputs
 
 q, kv, indices, *_ = make_inputs(6, 2, 3, 16, 8)
 ranges = torch.zeros(6, 2).int()

@@ -9,7 +9,7 @@ from mla_topk_kernels import attention_target, sparse_mla
 from mla_topk_kernels._shared.accuracy import get_err_ratio
 from mla_topk_kernels._shared.dev.testing import acting_as, assert_repeats, deterministic
 from mla_topk_kernels._shared.runtime.card import peak_mib
-from mla_topk_kernels.testing import assert_matches_definition, make_inputs, results_of
+from mla_topk_kernels.absorbed.testing import assert_matches_definition, make_inputs, results_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("release_memory")]
 make = partial(make_inputs, dtype=torch.bfloat16, device="cuda")

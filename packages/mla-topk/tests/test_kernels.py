@@ -6,20 +6,27 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-from mla_topk_kernels import reference
+from mla_topk_kernels import maths
+from mla_topk_kernels._shared.accuracy import assert_accurate
 from mla_topk_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT, deterministic, subprocess_env
+from mla_topk_kernels._shared.offsets import key_rows
 from mla_topk_kernels._shared.runtime.dispatch import interpreting
+from mla_topk_kernels._shared.scoring import Scoring
+from mla_topk_kernels.absorbed import reference
+from mla_topk_kernels.absorbed.testing import Inputs, make_inputs, results_of
 from mla_topk_kernels.decode import testing as decode_testing
 from mla_topk_kernels.per_head import testing as per_head_testing
-from mla_topk_kernels.testing import make_inputs
 
-kernels = pytest.importorskip("mla_topk_kernels.kernels")
+kernels = pytest.importorskip("mla_topk_kernels.absorbed.kernels")
 tilelang_tools = pytest.importorskip("mla_topk_kernels._shared.gathering.compiling")
 compiling = pytest.importorskip("mla_topk_kernels._shared.dev.compiling")
 per_head = pytest.importorskip("mla_topk_kernels.per_head.kernels")
 decode = pytest.importorskip("mla_topk_kernels.decode.kernels")
 sweep = pytest.importorskip("mla_topk_kernels._shared.gathering.sweep")
+
+SCORING = Scoring.of(maths, 0.1, 64)
 
 
 @pytest.fixture
@@ -36,9 +43,9 @@ def compiler_log(monkeypatch):
 def launch_all(tokens, heads, topk, dim=576, dim_v=512):
     q, kv, indices, out, lse = make_inputs(tokens, heads, topk, dim, dim_v, dtype=torch.bfloat16)
     inputs = q, kv, indices, torch.zeros(tokens, 2, dtype=torch.int32)
-    kernels.forward(*inputs, None, dim_v, 0.1)
-    kernels.backward(out, lse, *inputs, out, lse, 0.1, True)
-    kernels.target(*inputs, lse, 0.1, True)
+    kernels.forward(*inputs, None, dim_v, SCORING)
+    kernels.backward(out, lse, *inputs, out, lse, SCORING, True)
+    kernels.target(*inputs, lse, SCORING, True)
 
 
 @pytest.mark.compiles
@@ -60,7 +67,9 @@ def test_every_kernel_compiles_and_fits(compiler_log, arch, heads, dim, dim_v):
         compiling.compile_only(arch) as compiled,
     ):
         launch_all(4, heads, 8, dim, dim_v)
-        assert len(shared_bytes) + len(compiled) == 5 + (heads == 32)  # which makes teams
+        assert len(shared_bytes) + len(compiled) == 5 + (
+            heads == 32 and SCORING.is_plain
+        )  # which makes teams
         if dim == 576:
             with deterministic():
                 launch_all(4, heads, 8, dim, dim_v)
@@ -81,7 +90,7 @@ def test_every_kernel_compiles_and_fits(compiler_log, arch, heads, dim, dim_v):
 def test_the_other_targets_fit(heads, dim, topk):
     q, kv, indices, _, lse = make_inputs(4, heads, topk, dim, dtype=torch.bfloat16)
     with tilelang_tools.compile_only(90) as shared_bytes:
-        kernels.target(q, kv, indices, torch.zeros(4, 2, dtype=torch.int32), lse, 0.1, True)
+        kernels.target(q, kv, indices, torch.zeros(4, 2, dtype=torch.int32), lse, SCORING, True)
     assert 0 < max(shared_bytes.values()) <= SHARED_MEMORY_LIMIT[90]
 
 
@@ -96,9 +105,9 @@ def launch_per_head(tokens, keys, heads, kv_heads, dim, dim_v):
     sizes = {"kv_heads": kv_heads, "keys": keys, "dtype": torch.bfloat16}
     q, k, v, indices, out, lse = per_head_testing.make_inputs(tokens, heads, 8, dim, dim_v, **sizes)
     chosen = indices, torch.zeros(tokens, 2, dtype=torch.int32)
-    per_head.forward(q, k, v, *chosen, None, 0.1)
-    per_head.backward(out, lse, q, k, v, *chosen, out, lse, 0.1)
-    per_head.target(q, k, *chosen, lse, 0.1, True)
+    per_head.forward(q, k, v, *chosen, None, SCORING)
+    per_head.backward(out, lse, q, k, v, *chosen, out, lse, SCORING)
+    per_head.target(q, k, *chosen, lse, SCORING, True)
 
 
 @pytest.mark.compiles
@@ -129,10 +138,13 @@ def test_new_lengths_and_head_counts_compile_no_per_head_kernel():
 
 
 def launch_decode(tokens, heads, topk, splits, fp8=True, with_gaps=False):
-    q, cache, slots = decode_testing.make_inputs(tokens, heads, topk, fp8=fp8, dtype=torch.bfloat16)
+    q, cache, slots, indices, _ = decode_testing.make_inputs(
+        tokens, heads, topk, fp8=fp8, dtype=torch.bfloat16
+    )
     cache = torch.stack([cache, cache], 1)[:, 0] if with_gaps else cache
     decode.write(cache, q[:, 0], slots[:, 0])
-    decode.decode(q, cache, slots, None, 512, 0.1, splits)
+    positions = None if SCORING.is_plain else F.pad(indices.int(), (0, 1))
+    decode.decode(q, cache, slots, None, 512, SCORING, splits, positions)
 
 
 @pytest.mark.compiles
@@ -230,10 +242,23 @@ def test_the_portable_backward(in_order, dim_v, monkeypatch):
     )
     ranges = torch.tensor([[3, 48]] * 8 + [[0, 0]], dtype=torch.int32)
     inputs = grad_out, grad_lse, q, kv, indices, ranges
-    arguments = *inputs, *reference.forward(*inputs[2:], None, dim_v, 0.05)[:2], 0.05, not in_order
+    scoring = Scoring.of(maths, 0.05, 20)
+    out, lse, *_ = reference.forward(*inputs[2:], None, dim_v, scoring)
+    arguments = *inputs, out, lse, scoring, not in_order
     plan = torch.tensor([[3, 45, 0, 1]] * 8 + [[0, 0, 0, 0]], dtype=torch.int32)
     monkeypatch.setattr(sys.modules[kernels.backward.__module__], "make_plan", lambda *_: plan)
     monkeypatch.setattr("mla_topk_kernels._shared.gathering.shares.SCRATCH_BYTES", 1)
     with tilelang_tools.compile_only(86), deterministic() if in_order else nullcontext():
         results = kernels.backward(*arguments)
-    torch.testing.assert_close(results, reference.backward(*arguments), atol=0.02, rtol=0.01)
+    rows, sink = key_rows(indices, ranges, 50), torch.full((20,), -torch.inf)
+
+    def definition(q, kv):
+        return reference.masked_attention(q, kv, rows, sink, dim_v, 0.05, ranges[:, 1])
+
+    exact, baseline = (
+        results_of(definition, Inputs(q.to(x), kv.to(x), indices, grad_out, grad_lse))[2:]
+        for x in (torch.float64, torch.float16)
+    )
+    for result, ref, low in zip(results, exact, baseline, strict=False):
+        assert_accurate(result, ref, low)
+    torch.testing.assert_close(results[3], reference.backward(*arguments)[3])

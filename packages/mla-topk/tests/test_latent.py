@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from mla_topk_kernels import latent, latent_attn
-from mla_topk_kernels.absorbing import affine_map
+from mla_topk_kernels.up_projection import affine_map
 
 HEADS, PLAIN, RANK, VALUE = 3, 8, 16, 24
 
@@ -36,6 +36,7 @@ def by_definition(q_plain, q_rotary, latents, k_rotary, kv_b_proj, indices, key_
 @pytest.mark.parametrize("dense", [False, True])
 @pytest.mark.parametrize("rotary", [0, 8])
 @pytest.mark.parametrize("form", ["absorbed", "per_head"])
+@pytest.mark.original_maths
 def test_with_a_sink_and_more_keys_than_queries(form, rotary, dense):
     args, options = inputs(12, 30, rotary)
     args[5] = None if dense else args[5]
@@ -45,6 +46,7 @@ def test_with_a_sink_and_more_keys_than_queries(form, rotary, dense):
 
 
 @pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.original_maths
 def test_a_few_queries_without_gradients_are_decoded(dense):
     args, options = inputs(4, 50, 8)
     args[5] = None if dense else args[5]
@@ -87,6 +89,7 @@ NOT_LINEAR = {
 
 @pytest.mark.parametrize("kind", NOT_LINEAR)
 @pytest.mark.parametrize("keys", [20, 100], ids=["per-head shapes", "absorbed shapes"])
+@pytest.mark.original_maths
 def test_what_is_not_linear_is_called(kind, keys):
     args, options = inputs(4, keys, 8)
     args[4], results = NOT_LINEAR[kind](args[4]), []
@@ -99,6 +102,7 @@ def test_what_is_not_linear_is_called(kind, keys):
         latent_attn(*args, **options, form="absorbed")
 
 
+@pytest.mark.original_maths
 def test_both_forms_agree_on_a_bias():
     args, options = inputs(4, 20, 8, bias=True)
     args[5][0], options["sink"] = -1, None
@@ -146,6 +150,7 @@ def test_a_quantiser_with_a_known_scale_is_read_exactly(scale):
     assert is_linear
 
 
+@pytest.mark.original_maths
 def test_a_compiled_call_asserts_that_it_may_absorb():
     args, options = inputs(4, 100, 8)
     compiled = torch.compile(latent_attn, fullgraph=True, backend="aot_eager")
@@ -166,3 +171,15 @@ def test_what_it_refuses():
         latent_attn(*args, **options, activation_scale=torch.ones(2))
     with pytest.raises(ValueError, match="k_rotary"):
         latent_attn(*args[:3], args[3][1:], args[4], **options)
+
+
+@pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.parametrize("bias", [False, True])
+def test_every_form_gives_one_result_whatever_the_maths(dense, bias):
+    args, options = inputs(4, 50, 8, bias)
+    args[5], options["sink"] = None if dense else args[5], None
+    expected = latent_attn(*args, **options, form="per_head", return_target=not dense)
+    for learns in (True, False):  # without gradients, so few queries are decoded
+        with torch.set_grad_enabled(learns):
+            results = latent_attn(*args, **options, return_target=not dense)
+        torch.testing.assert_close(results, expected, atol=1e-6, rtol=1e-6)

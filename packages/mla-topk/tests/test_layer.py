@@ -37,6 +37,7 @@ def trace(model_type, topk, **options):
 @pytest.mark.parametrize("model_type", ["deepseek_v32", "glm_moe_dsa"])
 @pytest.mark.parametrize("options", [{}, {"attention_bias": True, "rope_parameters": YARN}])
 @pytest.mark.parametrize("dense", [False, True])
+@pytest.mark.original_maths
 def test_matches_transformers(model_type, options, dense):
     ours, seen = trace(model_type, TOKENS if dense else 8, **options)
     q, kv, latent = ours.project(seen.x, seen.rope)
@@ -97,6 +98,7 @@ def test_the_form_follows_the_shapes(heads, tokens, max_seqlen, op):
     called.assert_called()
 
 
+@pytest.mark.original_maths
 def test_under_autocast(device):
     layer, seen = trace("deepseek_v32", 8)
     x, rope = seen.x, seen.rope
@@ -188,6 +190,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("kind", WRAPPERS)
+@pytest.mark.original_maths
 def test_kv_b_proj_gives_what_calling_it_would(kind):
     layer, seen = trace("deepseek_v32", TOKENS)
     layer.kv_b_proj = module = WRAPPERS[kind](layer.kv_b_proj)

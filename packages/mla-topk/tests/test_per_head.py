@@ -45,6 +45,7 @@ def path(request, monkeypatch):
     return request.param
 
 
+@pytest.mark.original_maths
 def test_dense_is_pytorchs_attention():
     x = make_inputs(20, 6, None, 12, 5, kv_heads=2, dtype=torch.float64)
     by_head = (t.transpose(0, 1) for t in x[:3])
@@ -97,13 +98,14 @@ def test_full_and_empty_tiles_in_ragged_slabs(device, dtype, topk, monkeypatch):
 @given(st.integers(0, 40), st.integers(0, 70), st.none() | st.integers(0, 20), st.randoms())
 def test_any_ranges(device, dtype, tokens, keys, topk, random):
     x = make_inputs(
-        max(tokens, 1), 2, None, 128, 128, keys=max(keys, 1), dtype=dtype, device=device
+        max(tokens, 1), 8, None, 128, 128, keys=max(keys, 1), dtype=dtype, device=device
     )
     x = type(x)(x.q[:tokens], x.k[:keys], x.v[:keys], None, *(t[:tokens] for t in x[4:]))
     if topk is not None:
         x = x._replace(indices=torch.rand(tokens, 80, device=device).argsort()[:, :topk] - 5)
     ranges = torch.tensor([random.randint(-5, 80) for _ in range(2 * tokens)], dtype=torch.int64)
-    assert_matches_definition(x, atol=0.01, key_ranges=ranges.view(tokens, 2))
+    # A lone key's probability is exactly 1 in the baseline, and ours rounds in fp32.
+    assert_matches_definition(x, atol=1e-5, key_ranges=ranges.view(tokens, 2))
 
 
 @interpreted
@@ -136,6 +138,7 @@ def test_garbage_stays_in_its_sequence(device, dtype, garbage, ordered):
 @pytest.mark.usefixtures("path")
 @pytest.mark.parametrize("pattern", SHARP)
 @pytest.mark.parametrize(("dim", "dim_v"), [(192, 128), (128, 128)])
+@pytest.mark.original_maths
 def test_sharp_heads(device, dtype, dim, dim_v, pattern):
     tokens = 1100 if device == "cuda" else 150
     x = make_inputs(tokens, 2, tokens * 3 // 4, dim, dim_v, dtype=dtype, device=device)
@@ -145,6 +148,7 @@ def test_sharp_heads(device, dtype, dim, dim_v, pattern):
 
 @pytest.mark.usefixtures("path")
 @pytest.mark.parametrize("size", HUGE)
+@pytest.mark.original_maths
 def test_huge_equal_scores_give_the_mean(device, dtype, size):
     x = make_inputs(70, 2, 70, dtype=dtype, device=device)
     out, _ = topk_attn(torch.full_like(x.q, abs(size)), torch.full_like(x.k, size), x.v, x.indices)

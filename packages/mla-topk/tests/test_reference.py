@@ -5,11 +5,13 @@ import math
 import pytest
 import torch
 
-from mla_topk_kernels import attention_target, reference, sparse_mla
+from mla_topk_kernels import attention_target, sparse_mla
 from mla_topk_kernels._shared.offsets import key_rows
-from mla_topk_kernels.testing import assert_matches_definition, make_inputs
+from mla_topk_kernels.absorbed import reference
+from mla_topk_kernels.absorbed.testing import assert_matches_definition, make_inputs
 
 
+@pytest.mark.original_maths
 def test_definition_matches_sdpa_row_by_row():
     q, kv, indices, *_ = make_inputs(20, 3, 6, 12, 8, dtype=torch.float64)
     ranges = torch.tensor([[0, t + 1] for t in range(20)])
@@ -22,6 +24,7 @@ def test_definition_matches_sdpa_row_by_row():
         torch.testing.assert_close(lse[t], (0.3 * q[t] @ keys.T).logsumexp(-1))
 
 
+@pytest.mark.original_maths
 def test_a_sink_by_hand():
     """Equal scores, and sinks worth none and two keys. Indices count from the sequence's start."""
     q, kv = torch.zeros(3, 2, 1), torch.tensor([[100.0], [2.0], [6.0]])

@@ -7,15 +7,9 @@ import pytest
 import torch
 from torch import nn
 
-from mla_topk_kernels import (
-    attention_target,
-    latent_attn,
-    library,
-    sparse_mla,
-    topk_attn,
-    topk_attn_target,
-)
+from mla_topk_kernels import attention_target, latent_attn, sparse_mla, topk_attn, topk_attn_target
 from mla_topk_kernels._shared.dev.testing import subprocess_env
+from mla_topk_kernels.absorbed import library
 
 
 def attend(path, device, index):

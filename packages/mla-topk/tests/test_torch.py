@@ -7,12 +7,13 @@ import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from mla_topk_kernels import attention_target, dense_attention_target, library, sparse_mla
+from mla_topk_kernels import attention_target, dense_attention_target, sparse_mla
 from mla_topk_kernels._shared.dev.testing import (
     assert_replays,
     no_host_sync,
 )
-from mla_topk_kernels.testing import make_inputs, results_of
+from mla_topk_kernels.absorbed import library
+from mla_topk_kernels.absorbed.testing import make_inputs, results_of
 
 
 def make(tokens, dtype, device):

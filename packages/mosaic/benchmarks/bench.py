@@ -14,10 +14,11 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
-from mosaic_kernels import attn_topk, mosaic_attn_func, mosaic_sparse_attn, reference
+from mosaic_kernels import attn_topk, maths, mosaic_attn_func, mosaic_sparse_attn, reference
 from mosaic_kernels._shared.dev import bench
 from mosaic_kernels._shared.dev.testing import output_and_gradients
 from mosaic_kernels._shared.figures import Row
+from mosaic_kernels._shared.scoring import Scoring
 from mosaic_kernels.testing import make_inputs, random_blocks
 
 BATCH, RATIO, WINDOW = 2, 4, 1024
@@ -113,7 +114,7 @@ def selected() -> Iterator[Row]:
     for case in STAGES + VARIANTS:
         (*inputs, _), grad_out = case.inputs()
         indices = random_blocks(inputs[1], case.block_size, case.count, case.popular)
-        options = case.block_size, case.dim**-0.5
+        options = case.block_size, Scoring.of(maths, case.dim**-0.5, inputs[0].shape[2])
         saved = reference.forward(*inputs, indices, *options)
         expected = [saved[0], *reference.backward(grad_out, None, *inputs, *saved, *options)]
         ours = partial(mosaic_sparse_attn, block_indices=indices, block_size=case.block_size)

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from mosaic_kernels import attn_topk, mosaic_attn_func, mosaic_sparse_attn, reference
+from mosaic_kernels import attn_topk, maths, mosaic_attn_func, mosaic_sparse_attn, reference
 from mosaic_kernels._shared.dev.testing import (
     SHARP,
     acting_as,
@@ -15,6 +15,7 @@ from mosaic_kernels._shared.dev.testing import (
     output_and_gradients,
     sharpen,
 )
+from mosaic_kernels._shared.scoring import Scoring
 from mosaic_kernels.testing import (
     assert_mixture_matches_definition,
     assert_sparse_matches_definition,
@@ -57,6 +58,7 @@ def test_gradients_repeat(dim, block_size):
 
 @pytest.mark.parametrize("pattern", SHARP)
 @pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.original_maths
 def test_sharp_heads(dim, pattern):
     inputs, grad_out = make_inputs(1, 1100, 2, dim, **BF16)
     sharpen(*inputs[:2], pattern)
@@ -75,8 +77,9 @@ def test_the_models_size_repeats_and_matches_the_chunked_reference():
     (q, k, v, _), grad_out = make_inputs(1, 49152, 4, 64, kv_heads=1, **BF16)
     indices = random_blocks(k, 128, 24, popular=3)
     op = lambda *x: mosaic_sparse_attn(*x, indices, 128)  # noqa: E731
-    saved = reference.forward(q, k, v, indices, 128, 0.125)
-    expected = [saved[0], *reference.backward(grad_out, None, q, k, v, *saved, 128, 0.125)]
+    scoring = Scoring.of(maths, 0.125, q.shape[2])
+    saved = reference.forward(q, k, v, indices, 128, scoring)
+    expected = [saved[0], *reference.backward(grad_out, None, q, k, v, *saved, 128, scoring)]
     first = output_and_gradients(op, [q, k, v], grad_out)
     assert_same_but_for_rounding(first, expected)
     for _ in range(20):

@@ -7,24 +7,28 @@ from unittest import mock
 import pytest
 import torch
 
+from mosaic_kernels import maths
 from mosaic_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT, deterministic, subprocess_env
+from mosaic_kernels._shared.scoring import Scoring
 from mosaic_kernels.testing import make_inputs, random_blocks
 
 kernels = pytest.importorskip("mosaic_kernels.kernels")
 compiling = pytest.importorskip("mosaic_kernels._shared.dev.compiling")
 tables = pytest.importorskip("mosaic_kernels._shared.flash.config")
 
+SCORING = Scoring.of(maths, 0.1, 2)
+
 
 def launch_mixture(tokens, heads, dim, block_size):
     inputs, grad_out = make_inputs(1, tokens, heads, dim, dtype=torch.bfloat16)
-    _, *saved = kernels.mixed_forward(*inputs, 256, block_size, 2, True, False, True, 0.1)
-    kernels.mixed_backward(grad_out, *inputs, saved, 256, block_size, 0.1)
+    _, *saved = kernels.mixed_forward(*inputs, 256, block_size, 2, True, False, True, SCORING)
+    kernels.mixed_backward(grad_out, *inputs, saved, 256, block_size, SCORING)
 
 
 def launch_selected(tokens, heads, dim, block_size, keep=None):
     (q, k, v, _), grad_out = make_inputs(1, tokens, heads, dim, dtype=torch.bfloat16)
-    results = kernels.forward(q, k, v, random_blocks(k, block_size, 2), block_size, 0.1, None, keep)
-    kernels.backward(grad_out, None, q, k, v, *results, block_size, 0.1, None, keep)
+    results = kernels.forward(q, k, v, random_blocks(k, block_size, 2), block_size, SCORING, keep)
+    kernels.backward(grad_out, None, q, k, v, *results, block_size, SCORING, keep)
 
 
 def test_in_the_interpreter(run_pytest):

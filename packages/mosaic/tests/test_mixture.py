@@ -114,7 +114,7 @@ def test_softcap_reaches_every_branch(device, dtype):
     assert_mixture_matches_definition(inputs, grad_out, 100, 64, 2, softcap=5.0)
     assert_op_accurate(
         lambda *x: mosaic_attn_func(*x, None, 100, 64, 2, True, softcap=2.0),
-        lambda *x: reference.dense_attn(*x, None, 100, 0.125, 2.0)[0],
+        lambda *x: reference.dense_attn(*x, None, 100, 0.125, softcap=2.0)[0],
         {"q": q, "k": k, "v": v},
         grad_out,
     )
@@ -123,7 +123,7 @@ def test_softcap_reaches_every_branch(device, dtype):
 def test_softmax_scale_reaches_every_branch(device, dtype):
     (q, k, v, weights), grad_out = make_inputs(1, 150, 1, 64, dtype=dtype, device=device)
     inputs = [q + 0.5, k + 0.5, v, weights]
-    definition = mixture_by_definition(inputs, 100, 64, 2, True, "released", None)
+    definition = mixture_by_definition(inputs, 100, 64, 2, True, "released")
     assert_op_accurate(
         lambda *x: mosaic_attn_func(*x, 100, 64, 2, False, softmax_scale=0.25),
         lambda q, *others: definition(2 * q, *others),

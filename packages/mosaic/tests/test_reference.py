@@ -37,6 +37,7 @@ def three_branches_by_loops(q, k, v, weights, window, size, count):
     return out
 
 
+@pytest.mark.original_maths
 def test_three_branches_match_loops():
     inputs, _ = make_inputs(1, 71, 6, 8, kv_heads=2, dtype=torch.float64)
     q, k, v, weights = inputs

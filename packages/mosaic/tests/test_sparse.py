@@ -131,6 +131,7 @@ def test_empty(device, dtype, batch, tokens):
 
 
 @pytest.mark.parametrize("size", HUGE)
+@pytest.mark.original_maths
 def test_huge_equal_scores_give_the_mean(device, dtype, size):
     (q, _, v, _), _ = make_inputs(1, 300, 1, 128, dtype=dtype, device=device)
     q = huge_like(q, size)
@@ -146,6 +147,7 @@ def test_softcap(device, dtype):
 
 
 @pytest.mark.parametrize("pattern", SHARP)
+@pytest.mark.original_maths
 def test_sharp_heads(device, dtype, pattern):
     inputs, grad_out = make_inputs(1, 256, 2, 64, kv_heads=1, dtype=dtype, device=device)
     sharpen(*inputs[:2], pattern)

@@ -11,10 +11,11 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
-from qksparse_kernels import hash_sparse_attn, qk_sparse_attn, reference
+from qksparse_kernels import hash_sparse_attn, maths, qk_sparse_attn, reference
 from qksparse_kernels._shared.dev import bench
 from qksparse_kernels._shared.dev.testing import output_and_gradients
 from qksparse_kernels._shared.figures import Row
+from qksparse_kernels._shared.scoring import Scoring
 from qksparse_kernels.testing import make_inputs, random_buckets, random_masks
 
 BATCH, HEADS, SWEEP_TOKENS = 4, 48, 8192
@@ -85,7 +86,8 @@ def check(
     *own, grad, q_bucket, k_bucket = (
         x[:1, :, :1] for x in (*inputs, grad_out, *as_buckets(labels))
     )
-    options = *reference.sort(q_bucket, k_bucket, None, False), None, True, grad.shape[-1] ** -0.5
+    grouping = reference.Grouping(*reference.sort(q_bucket, k_bucket, None, False))
+    options = grouping, Scoring.of(maths, grad.shape[-1] ** -0.5, 1)
     saved = reference.forward(*own, *options)
     expected = [saved[0], *reference.backward(grad, *own, *saved, *options)]
     bench.check(name, [x[:1, :, :1] for x in output_and_gradients(op, inputs, grad_out)], expected)

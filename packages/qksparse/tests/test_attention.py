@@ -144,6 +144,7 @@ def test_empty(device, dtype, batch, tokens):
 
 
 @pytest.mark.parametrize("size", HUGE)
+@pytest.mark.original_maths
 def test_huge_equal_scores_give_the_mean(device, dtype, size):
     (q, _, v), _ = make_inputs(1, 300, 1, 64, dtype=dtype, device=device)
     q = huge_like(q, size)
@@ -152,6 +153,7 @@ def test_huge_equal_scores_give_the_mean(device, dtype, size):
 
 
 @pytest.mark.parametrize("size", [1e4, 3e4, 5e4, 6e4])
+@pytest.mark.original_maths
 def test_hugely_negative_scores_before_ordinary_ones(device, dtype, size):
     (q, k, v), _ = make_inputs(1, 256, 1, 64, dtype=dtype, device=device)
     q[:], k[:, :128], k[:, 128:] = size, -size, 0
@@ -168,12 +170,14 @@ def test_ragged_gradients_in_order(device, dtype, kv_heads):
 
 
 @pytest.mark.parametrize("pattern", SHARP)
+@pytest.mark.original_maths
 def test_sharp_heads(device, dtype, pattern):
     inputs, grad_out = make_inputs(1, 300, 2, 64, dtype=dtype, device=device)
     sharpen(*inputs[:2], pattern)
     assert_matches_definition(inputs, grad_out, random_masks(inputs, 0))
 
 
+@pytest.mark.original_maths
 def test_a_dominant_key_gives_exactly_its_value(device, dtype):
     (q, k, v), _ = make_inputs(1, 512, 1, 64, dtype=dtype, device=device)
     sharpen(q, k, "late key 30")

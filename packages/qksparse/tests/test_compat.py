@@ -25,6 +25,7 @@ def test_compact_and_pad_index():
     assert own[0, 1, 1] == 1
 
 
+@pytest.mark.original_maths
 def test_the_research_pipeline_gives_our_op(device, dtype):
     inputs, grad_out = make_inputs(2, 150, 3, 64, dtype=dtype, device=device)
     q_keep, k_keep = random_masks(inputs, torch.tensor([0.2, 0.5, 0.9], device=device))
@@ -71,6 +72,7 @@ def where_visible(q, k, v, visible):
 
 @pytest.mark.parametrize(("queries", "keys"), [(30, 30), (20, 30), (30, 20)])
 @pytest.mark.parametrize("per_head", [False, True])
+@pytest.mark.original_maths
 def test_the_hash_files_calls_at_any_lengths(queries, keys, per_head):
     q, k, v = (torch.randn(2, 3, tokens, 8) for tokens in (queries, keys, keys))
     torch.manual_seed(1)

@@ -32,9 +32,9 @@ interpreted = pytest.mark.interpreted
 
 
 def assert_is_the_end(out, inputs, buckets, allow_self=True, softcap=None):
-    options = None, allow_self, out.shape[3] ** -0.5, softcap
-    exact = reference.dense_attn(*(x.double() for x in inputs), *buckets, *options)
-    baseline = reference.dense_attn(*inputs, *buckets, *options)
+    options = None, allow_self, out.shape[3] ** -0.5
+    exact = reference.dense_attn(*(x.double() for x in inputs), *buckets, *options, softcap=softcap)
+    baseline = reference.dense_attn(*inputs, *buckets, *options, softcap=softcap)
     assert_accurate(out, exact[:, -out.shape[1] :], baseline[:, -out.shape[1] :])
 
 
@@ -86,6 +86,7 @@ def test_ragged_steps_on_a_cache(device, dtype, capacity, allow_self):
 
 @interpreted
 @pytest.mark.parametrize("size", HUGE)
+@pytest.mark.original_maths
 def test_huge_equal_scores_give_the_mean(device, dtype, size):
     if size > torch.finfo(dtype).max:
         pytest.skip("fp16 cannot hold it")

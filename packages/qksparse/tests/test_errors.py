@@ -32,7 +32,7 @@ TWO_ROWS = {name: torch.cat([x, x]) for name, x in CALLS["qk"][1].items()}
         ("qk", {"q_keep": Q_IDS.to("meta")}, ValueError, "q_keep must be on q's device"),
         ("qk", {"cu_seqlens": torch.tensor([0, 11])}, ValueError, "cu_seqlens must start at 0"),
         ("qk", {**TWO_ROWS, "cu_seqlens": torch.tensor([0, 5])}, ValueError, "got B=2"),
-        ("qk", {"softcap": 0.0}, ValueError, "softcap must be positive and finite, or None"),
+        ("qk", {"softcap": 0.0}, ValueError, "softcap must be positive, or None"),
         ("hash", {"softcap": torch.tensor(5.0)}, TypeError, "softcap must be a number or None"),
         ("hash", {"q_bucket": Q_IDS.float()}, TypeError, "q_bucket must be torch"),
         ("hash", {"k_bucket": K_IDS.long() + 2**31}, ValueError, r"k_bucket must be below 2\^31"),

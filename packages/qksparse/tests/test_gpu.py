@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from qksparse_kernels import hash_sparse_attn, qk_sparse_attn, reference
+from qksparse_kernels import hash_sparse_attn, maths, qk_sparse_attn, reference
 from qksparse_kernels._shared.dev.testing import (
     SHARP,
     acting_as,
@@ -13,6 +13,7 @@ from qksparse_kernels._shared.dev.testing import (
     output_and_gradients,
     sharpen,
 )
+from qksparse_kernels._shared.scoring import Scoring
 from qksparse_kernels.testing import (
     assert_matches_definition,
     make_inputs,
@@ -60,6 +61,7 @@ def test_softcap_in_every_width(dim):
 
 @pytest.mark.parametrize("pattern", SHARP)
 @pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.original_maths
 def test_sharp_heads(dim, pattern):
     inputs, grad_out = make_inputs(1, 1100, 3, dim, **BF16)
     sharpen(*inputs[:2], pattern)
@@ -78,7 +80,8 @@ def test_many_packed_sequences():
 def test_the_papers_size_repeats_and_matches_the_chunked_reference():
     inputs, grad_out = make_inputs(1, 16384, 6, 64, **BF16)
     buckets = random_buckets(inputs, 16)
-    options = *reference.sort(*buckets, None, False), None, True, 0.125
+    grouping = reference.Grouping(*reference.sort(*buckets, None, False))
+    options = grouping, Scoring.of(maths, 0.125, inputs[0].shape[2])
     saved = reference.forward(*inputs, *options)
     expected = [saved[0], *reference.backward(grad_out, *inputs, *saved, *options)]
     op = lambda *x: hash_sparse_attn(*x, *buckets)  # noqa: E731

@@ -6,8 +6,11 @@ import sys
 import pytest
 import torch
 
+from qksparse_kernels import maths
 from qksparse_kernels._shared.dev.testing import SHARED_MEMORY_LIMIT, deterministic, subprocess_env
+from qksparse_kernels._shared.scoring import Scoring, pack_parameters
 from qksparse_kernels.cache import LayerCache
+from qksparse_kernels.reference import Grouping
 from qksparse_kernels.testing import make_inputs, random_buckets
 
 kernels = pytest.importorskip("qksparse_kernels.kernels")
@@ -17,14 +20,15 @@ tables = pytest.importorskip("qksparse_kernels._shared.flash.config")
 
 def launch_all(tokens, heads, kv_heads, dim, offsets=None, long_runs=False, softcap=None):
     inputs, grad_out = make_inputs(1, tokens, heads, dim, kv_heads=kv_heads, dtype=torch.bfloat16)
-    options = *kernels.sort(*random_buckets(inputs, 4), offsets, False), offsets, True, 0.1
-    options += long_runs, softcap
+    order = kernels.sort(*random_buckets(inputs, 4), offsets, False)
+    scoring = Scoring.of(maths, 0.1, heads, pack_parameters(maths, {"softcap": softcap}))
+    options = Grouping(*order, offsets, True, long_runs), scoring
     out, lse, *by_slot, runs = kernels.forward_and_keys(*inputs, *options)
     keys = inputs[1:] if long_runs else by_slot
     kernels.backward(grad_out, inputs[0], *keys, out, lse, *options, None if long_runs else runs)
     kernels.lsh(inputs[0], torch.ones(heads, dim, 2))
     buckets = random_buckets(inputs, 4)
-    kernels.decode(*inputs, *buckets, buckets[1], 0.1, softcap)
+    kernels.decode(*inputs, *buckets, buckets[1], scoring)
     layer = LayerCache.empty(inputs[1], tokens)
     kernels.append(
         *inputs[1:], buckets[1], buckets[1], layer.lengths, layer.k, layer.v, layer.labels
@@ -54,14 +58,15 @@ def test_every_config_compiles_and_fits(arch, dim):
 
 
 @pytest.mark.compiles
+@pytest.mark.original_maths
 def test_a_softcap_compiles_and_is_absent_when_unused():
     with compiling.compile_only(90) as compiled:
         for softcap in (None, 30.0):
             launch_all(256, 2, 2, 64, long_runs=True, softcap=softcap)
     for name in ("forward_kernel", "backward_kernel"):
         plain, capped = (k.asm["ttgir"] for k in compiled if k.name == name)
-        assert "%softcap" in capped
-        assert "%softcap" not in plain
+        assert "softcap" in capped
+        assert "softcap" not in plain
 
 
 @pytest.mark.compiles

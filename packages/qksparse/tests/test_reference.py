@@ -11,6 +11,7 @@ from qksparse_kernels.testing import make_inputs, random_buckets, random_masks
 
 
 @pytest.mark.parametrize(("allow_self", "softcap"), [(False, None), (True, None), (True, 0.7)])
+@pytest.mark.original_maths
 def test_the_definition_matches_loops(allow_self, softcap):
     (q, k, v), _ = make_inputs(1, 30, 4, 8, kv_heads=2, dtype=torch.float64)
     q_bucket, k_bucket = random_buckets([q, k], 2, lowest=-1)
@@ -25,10 +26,13 @@ def test_the_definition_matches_loops(allow_self, softcap):
                     p = (softcap * (scores / softcap).tanh() if softcap else scores).softmax(0)
                     expected[0, i, h] = p @ v[0, seen, h // 2]
     offsets = torch.tensor([0, 11, 11, 27])
-    result = reference.dense_attn(q, k, v, q_bucket, k_bucket, offsets, allow_self, 0.3, softcap)
+    result = reference.dense_attn(
+        q, k, v, q_bucket, k_bucket, offsets, allow_self, 0.3, softcap=softcap
+    )
     torch.testing.assert_close(result, expected)
 
 
+@pytest.mark.original_maths
 def test_dropping_nothing_is_causal_attention():
     inputs, _ = make_inputs(2, 40, 4, 8, kv_heads=2, dtype=torch.float64)
     by_head = (x.transpose(1, 2) for x in inputs)

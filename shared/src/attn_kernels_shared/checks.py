@@ -124,17 +124,6 @@ def resolve_scale(name: str, scale: float | None, head_size: int) -> float:
     return float(scale)
 
 
-def check_softcap(softcap: float | None) -> float | None:
-    """Require a cap for the scores, or None."""
-    if softcap is None:
-        return None
-    if not isinstance(softcap, (float, int, Real)):
-        raise TypeError(f"softcap must be a number or None, got {type(softcap).__name__}")
-    if not 0 < softcap < math.inf:
-        raise ValueError(f"softcap must be positive and finite, or None for no cap, got {softcap}")
-    return float(softcap)
-
-
 def to_working_dtype(**tensors: Tensor) -> list[Tensor]:
     """Apply autocast, then require one device and one dtype that this device computes in."""
     check_same_device(**tensors)

@@ -9,9 +9,10 @@ from typing import Any
 from torch import Tensor
 from torch.library import custom_op
 
-from . import reference
+from . import maths, reference
 from ._shared.checks import check_values, precise_dtype
 from ._shared.runtime.dispatch import for_each_input, namespace_of, running_on, runs_triton
+from ._shared.scoring import Scoring
 from ._shared.tangents import refuse_tangents
 
 _NAMESPACE = namespace_of(__name__)
@@ -28,9 +29,11 @@ def forward(
     scale: float,
     gated: bool,
     keep_a: bool,
+    parameters: list[float] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """See `reference.forward`. Only the first result carries a gradient."""
-    arguments = q, k, v, beta, offsets, lengths, scale, gated, keep_a
+    scoring = Scoring.of(maths, scale, q.shape[2], parameters)
+    arguments = q, k, v, beta, offsets, lengths, scoring, gated, keep_a
     with running_on(q):
         if not runs_triton(q):
             return reference.forward(*arguments)
@@ -52,9 +55,11 @@ def backward(
     offsets: Tensor | None,
     lengths: Tensor | None,
     scale: float,
+    parameters: list[float] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """See `reference.backward`."""
-    arguments = grad_out, q, k, beta, u, a, lse, gate_logit, offsets, lengths, scale
+    scoring = Scoring.of(maths, scale, q.shape[2], parameters)
+    arguments = grad_out, q, k, beta, u, a, lse, gate_logit, offsets, lengths, scoring
     with running_on(q):
         if not runs_triton(q):
             return reference.backward(*arguments)
@@ -74,6 +79,7 @@ def decode(
     u_cache: Tensor,
     lengths: Tensor,
     scale: float,
+    parameters: list[float] | None = None,
 ) -> Tensor:
     """See `reference.decode`. It has no gradient, and a backward through it raises."""
     if not q.is_cuda:  # the GPU kernel asserts this itself
@@ -81,7 +87,8 @@ def decode(
         check_values(
             needed <= capacity, f"lengths must fit the cache's capacity, {capacity}", needed
         )
-    arguments = q, k, v, beta, counts, k_cache, u_cache, lengths, scale
+    scoring = Scoring.of(maths, scale, q.shape[2], parameters)
+    arguments = q, k, v, beta, counts, k_cache, u_cache, lengths, scoring
     with running_on(q):
         if not runs_triton(q):
             return reference.decode(*arguments)
@@ -92,7 +99,7 @@ def decode(
 
 @forward.register_fake
 def _forward_shapes(q: Tensor, *others: Any) -> tuple[Tensor, ...]:
-    _k, _v, _beta, _offsets, _lengths, _scale, _gated, keep_a = others
+    _k, _v, _beta, _offsets, _lengths, _scale, _gated, keep_a, *_parameters = others
     batch, tokens, heads, _ = q.shape
     stats = (q.new_empty(batch, heads, tokens, dtype=precise_dtype(q.dtype)) for _ in range(2))
     return q.new_empty(q.shape), q.new_empty(q.shape), q.new_empty(q.shape if keep_a else 0), *stats
@@ -111,7 +118,7 @@ def _decode_shapes(q: Tensor, *others: Any) -> Tensor:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    q, k, _v, beta, offsets, lengths, ctx.scale, _gated, keep_a = inputs
+    q, k, _v, beta, offsets, lengths, ctx.scale, _gated, keep_a, ctx.parameters = inputs
     _out, u, a, lse, gate_logit = output
     if not keep_a:
         raise NotImplementedError("under torch.vmap this op has no backward: use its batch axis")
@@ -122,7 +129,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
     refuse_tangents(grad_out=grad_out)
-    grads = [] if grad_out is None else backward(grad_out, *ctx.saved_tensors, ctx.scale)
+    grads = (
+        []
+        if grad_out is None
+        else backward(grad_out, *ctx.saved_tensors, ctx.scale, ctx.parameters)
+    )
     return for_each_input(ctx, grads)
 
 

@@ -5,10 +5,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import library
+from . import library, maths
 from ._shared import checks
 from ._shared.offsets import prepare_cu_seqlens
 from ._shared.runtime.sharding import over_heads
+from ._shared.scoring import pack_parameters
 from ._shared.tangents import refuse_tangents
 from .cache import DeltaFormerCache
 from .masks import Compaction
@@ -22,6 +23,7 @@ class _Prepared(NamedTuple):
     lengths: Tensor | None
     scale: float
     training: bool
+    parameters: list[float]
 
     def restore(self, out: Tensor) -> Tensor:
         """Put a result in the caller's order."""
@@ -36,6 +38,7 @@ def _prepare(
     beta: Tensor | None,
     attention_mask: Tensor | None,
     scale: float | None,
+    parameters: dict[str, float | None],
 ) -> _Prepared:
     q, k, v = checks.prepare_qkv(q, k, v, query_name)
     batch, tokens, heads, dim = q.shape
@@ -50,10 +53,11 @@ def _prepare(
     q, scale = checks.with_positive_scale(q, checks.resolve_scale("scale", scale, dim))
     tensors = [q, k, v, beta]
     training = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    options = scale, training, pack_parameters(maths, parameters)
     if attention_mask is None:
-        return _Prepared(tensors, None, None, scale, training)
+        return _Prepared(tensors, None, None, *options)
     order = Compaction(attention_mask)
-    return _Prepared([order.apply(x) for x in tensors], order, order.lengths, scale, training)
+    return _Prepared([order.apply(x) for x in tensors], order, order.lengths, *options)
 
 
 def check_packing(
@@ -76,6 +80,7 @@ def deltaformer_attn(
     C: int = 512,
     *,
     scale: float | None = None,
+    **parameters: float | None,
 ) -> Tensor:
     """DeltaFormer attention, with gradients for q, k, v and β.
 
@@ -95,6 +100,7 @@ def deltaformer_attn(
             CPU. Tokens past the last offset are padding.
         C: Ignored. It is flash-linear-attention's chunk size.
         scale: Defaults to D^-½.
+        **parameters: The fields that a fork has added to `maths.Parameters`.
 
     Returns:
         `[B,T,H,D]`.
@@ -103,10 +109,16 @@ def deltaformer_attn(
         TypeError, ValueError: For a wrong shape, dtype or device, or for both a mask and offsets.
             Offsets that fall or overshoot raise on the CPU and trip an assertion on CUDA.
     """
-    x = _prepare("q", q, k, v, beta, attention_mask, scale)
+    x = _prepare("q", q, k, v, beta, attention_mask, scale, parameters)
     offsets = check_packing(q, attention_mask, cu_seqlens)
     out, *_ = library.forward(
-        *x.tensors, offsets, x.lengths, x.scale, gated=True, keep_a=x.training
+        *x.tensors,
+        offsets,
+        x.lengths,
+        x.scale,
+        gated=True,
+        keep_a=x.training,
+        parameters=x.parameters,
     )
     return x.restore(out)
 
@@ -121,6 +133,7 @@ def deltaformer_values(
     cu_seqlens: Tensor | None = None,
     *,
     scale: float | None = None,
+    **parameters: float | None,
 ) -> Tensor:
     """The corrected values u `[B,T,H,D]` themselves, with gradients for w, k, v and β.
 
@@ -129,10 +142,16 @@ def deltaformer_values(
     Read them with any query and any attention. `w = k` is the key-key variant. `w` has the shape
     of q; the other arguments, padding and errors are those of `deltaformer_attn`.
     """
-    x = _prepare("w", w, k, v, beta, attention_mask, scale)
+    x = _prepare("w", w, k, v, beta, attention_mask, scale, parameters)
     offsets = check_packing(w, attention_mask, cu_seqlens)
     out, *_ = library.forward(
-        *x.tensors, offsets, x.lengths, x.scale, gated=False, keep_a=x.training
+        *x.tensors,
+        offsets,
+        x.lengths,
+        x.scale,
+        gated=False,
+        keep_a=x.training,
+        parameters=x.parameters,
     )
     return x.restore(out)
 
@@ -148,6 +167,7 @@ def deltaformer_decode(
     cache: DeltaFormerCache,
     layer_idx: int = 0,
     scale: float | None = None,
+    **parameters: float | None,
 ) -> Tensor:
     """Append tokens to a cache, and return what `deltaformer_attn` would give for them.
 
@@ -156,7 +176,7 @@ def deltaformer_decode(
     and a backward through them raises.
 
     Args:
-        q, k, v, beta, scale: As for `deltaformer_attn`, for the T new tokens only.
+        q, k, v, beta, scale, **parameters: As for `deltaformer_attn`, for the T new tokens only.
         attention_mask: `[B,T]`, for the new tokens only. A row appends just those it keeps, so
             sequences may differ in length and advance at their own pace.
         cache: Updated in place.
@@ -171,7 +191,7 @@ def deltaformer_decode(
     """
     if not isinstance(cache, DeltaFormerCache):
         raise TypeError(f"cache must be a DeltaFormerCache, got {type(cache).__name__}")
-    x = _prepare("q", q, k, v, beta, attention_mask, scale)
+    x = _prepare("q", q, k, v, beta, attention_mask, scale, parameters)
     q, k, *_ = x.tensors
     if layer_idx not in cache.layers:
         if cache.capacity is not None and q.shape[1] > cache.capacity:
@@ -179,10 +199,18 @@ def deltaformer_decode(
                 f"the prompt must fit the cache's capacity, {cache.capacity}, got T={q.shape[1]}"
             )
         out, u, *_ = library.forward(
-            *x.tensors, None, x.lengths, x.scale, gated=True, keep_a=x.training
+            *x.tensors,
+            None,
+            x.lengths,
+            x.scale,
+            gated=True,
+            keep_a=x.training,
+            parameters=x.parameters,
         )
         cache.start(layer_idx, k, u, x.lengths)
     else:
         layer = cache.reserve(layer_idx, q, k)
-        out = library.decode(*x.tensors, x.lengths, layer.k, layer.u, layer.lengths, x.scale)
+        out = library.decode(
+            *x.tensors, x.lengths, layer.k, layer.u, layer.lengths, x.scale, x.parameters
+        )
     return x.restore(out)

@@ -8,13 +8,16 @@ algorithm, a chunk of queries at a time, so that memory stays linear in T.
 import math
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 import torch
 from einops import rearrange, reduce, repeat
 from torch import Tensor
 from torch.linalg import solve_triangular, vecdot
 
+from . import maths
 from ._shared.checks import precise_dtype
+from ._shared.scoring import Pair, Scoring, pack_parameters
 
 _CHUNK_SCORES = 2**24  # the most scores that a chunk of queries should hold
 
@@ -28,23 +31,37 @@ def _solve(strict: Tensor, rhs: Tensor, upper: bool = False) -> Tensor:
     return solve_triangular(strict, rhs, upper=upper, unitriangular=True)
 
 
-def _causal_softmax(q: Tensor, k: Tensor, scale: float, strict: bool) -> Tensor:
-    scores = scale * (_heads_first(q, q.shape[2]) @ _heads_first(k, q.shape[2]).mT)
+def _pairs(scoring: Scoring, q: Tensor, k: Tensor) -> Pair:
+    """The `at` of `[B,H,Tq,Tk]`, where the queries are the last of the keys' tokens."""
+    head, key = (torch.arange(n, device=q.device) for n in (q.shape[1], k.shape[2]))
+    return scoring.pair(head[:, None, None], key[len(key) - q.shape[2] :, None], key)
+
+
+def _causal_softmax(q: Tensor, k: Tensor, scale: float, strict: bool, parameters: Any) -> Tensor:
+    scoring = Scoring.of(maths, scale, q.shape[2], pack_parameters(maths, parameters))
+    q, k = _heads_first(q, q.shape[2]), _heads_first(k, q.shape[2])
+    scores = scoring.scores(q @ k.mT, _pairs(scoring, q, k))
     visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril(-int(strict))
-    return scores.masked_fill(~visible, torch.finfo(scores.dtype).min).softmax(-1) * visible
+    visible = visible & ~scores.isneginf()
+    p = scores.masked_fill(~visible, torch.finfo(scores.dtype).min).softmax(-1) * visible
+    return p.to(q.dtype)
 
 
-def dense_values(w: Tensor, k: Tensor, v: Tensor, beta: Tensor, scale: float) -> Tensor:
+def dense_values(
+    w: Tensor, k: Tensor, v: Tensor, beta: Tensor, scale: float, **parameters: Any
+) -> Tensor:
     """u_t = v_t - β_t·(P·u)_t, where P is the softmax over strictly earlier tokens."""
-    p = _causal_softmax(w, k, scale, strict=True)
+    p = _causal_softmax(w, k, scale, True, parameters)
     beta, v = (_heads_first(x, w.shape[2]).to(precise_dtype(w.dtype)) for x in (beta, v))
     return rearrange(_solve(beta[..., None] * p, v), "b h t d -> b t h d").to(w.dtype)
 
 
-def dense_attn(q: Tensor, k: Tensor, v: Tensor, beta: Tensor, scale: float) -> Tensor:
+def dense_attn(
+    q: Tensor, k: Tensor, v: Tensor, beta: Tensor, scale: float, **parameters: Any
+) -> Tensor:
     """Ordinary causal attention, with u in the place of v."""
-    u = _heads_first(dense_values(q, k, v, beta, scale), q.shape[2])
-    return rearrange(_causal_softmax(q, k, scale, strict=False) @ u, "b h t d -> b t h d")
+    u = _heads_first(dense_values(q, k, v, beta, scale, **parameters), q.shape[2])
+    return rearrange(_causal_softmax(q, k, scale, False, parameters) @ u, "b h t d -> b t h d")
 
 
 def _sequences(
@@ -67,32 +84,33 @@ def _chunks(keys: Tensor, first: int = 0) -> list[slice]:
     return [slice(start, min(start + size, tokens)) for start in range(first, tokens, size)]
 
 
-def _strict_softmax(q: Tensor, k: Tensor, scale: float) -> tuple[Tensor, Tensor, Tensor]:
+def _strict_softmax(q: Tensor, k: Tensor, scoring: Scoring) -> tuple[Tensor, Tensor, Tensor]:
     """Return P, lse and the gate's logit for the last tokens of a sequence.
 
     A first token has P = 0, lse = 0 and a logit of +inf.
     """
-    scores = scale * (q @ k.mT)
+    scores = scoring.scores(q @ k.mT, _pairs(scoring, q, k))
     first = k.shape[2] - q.shape[2]
     visible = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril(first - 1)
-    has_past, earlier = visible.any(-1), scores.masked_fill(~visible, -math.inf)
+    own, earlier = scores.diagonal(first, -2, -1), scores.masked_fill(~visible, -math.inf)
+    has_past = ~earlier.isneginf().all(-1)
     row_max = torch.where(has_past, earlier.amax(-1), 0)
     p = (earlier - row_max[..., None]).exp()
     row_sum = p.sum(-1)
-    gate_logit = (scores.diagonal(first, -2, -1) - row_max) - row_sum.log()
+    gate_logit = torch.where(own.isneginf(), own, (own - row_max) - row_sum.log())
     row_sum = torch.where(has_past, row_sum, 1)
     return p / row_sum[..., None], row_max + row_sum.log(), gate_logit
 
 
 def _extend(
-    q: Tensor, k: Tensor, v: Tensor, beta: Tensor, u: Tensor, scale: float
+    q: Tensor, k: Tensor, v: Tensor, beta: Tensor, u: Tensor, scoring: Scoring
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Fill in the last rows of `u`, one for each query. Return their a, lse and gate logit."""
     first = k.shape[2] - q.shape[2]
     parts = []
     for chunk in _chunks(k, first):
         new = slice(chunk.start - first, chunk.stop - first)
-        p, lse, gate_logit = _strict_softmax(q[:, :, new], k[:, :, : chunk.stop], scale)
+        p, lse, gate_logit = _strict_softmax(q[:, :, new], k[:, :, : chunk.stop], scoring)
         a = p[..., : chunk.start] @ u[:, :, : chunk.start]
         weight = beta[:, :, new, None]
         u[:, :, chunk] = _solve(weight * p[..., chunk], v[:, :, new] - weight * a)
@@ -117,14 +135,15 @@ def forward(
     beta: Tensor,
     offsets: Tensor | None,
     lengths: Tensor | None,
-    scale: float,
+    scoring: Scoring,
     gated: bool,
     keep_a: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Compute the output, and what the backward needs.
 
     Args:
-        q, k, v, beta, scale: As for `deltaformer_attn`, with `scale` positive.
+        q, k, v, beta: As for `deltaformer_attn`.
+        scoring: With a positive scale.
         offsets: int32 `[N+1]` for packed sequences, or None.
         lengths: int32 `[B]` for rows that end in padding, or None.
         gated: False fixes the gate at 1, which makes the output u.
@@ -140,7 +159,7 @@ def forward(
     for span in _sequences(q, offsets, lengths):
         q_s, k_s, v_s, beta_s = _select(span, q, k, v, beta)
         u_s = torch.empty_like(q_s)
-        a_s, lse_s, logit_s = _extend(q_s, k_s, v_s, beta_s, u_s, scale)
+        a_s, lse_s, logit_s = _extend(q_s, k_s, v_s, beta_s, u_s, scoring)
         if not gated:
             logit_s.fill_(math.inf)
         out[span], u[span], a[span] = (
@@ -151,7 +170,7 @@ def forward(
 
 
 def _sequence_backward(
-    scale: float,
+    scoring: Scoring,
     q: Tensor,
     k: Tensor,
     beta: Tensor,
@@ -166,7 +185,8 @@ def _sequence_backward(
     grad_v, direct = gate[..., None] * grad_out, rest[..., None] * grad_out
     for chunk in reversed(_chunks(k)):
         seen, weight = slice(0, chunk.stop), beta[:, :, chunk, None]
-        p = _strict_softmax(q[:, :, chunk], k[:, :, seen], scale)[0]
+        queries, keys = q[:, :, chunk], k[:, :, seen]
+        p = _strict_softmax(queries, keys, scoring)[0]
         # grad_a = (1 - g)·grad_out - β·grad_v and grad_v = g·grad_out + Pᵀ·grad_a
         rhs = direct[:, :, chunk] - weight * grad_v[:, :, chunk]
         grad_a = _solve(weight * p[..., chunk].mT, rhs, upper=True)
@@ -175,8 +195,10 @@ def _sequence_backward(
         delta = vecdot(p, grad_p) + grad_logit[:, :, chunk]  # the first term is grad_a·a
         grad_scores = p * (grad_p - delta[..., None])
         grad_scores.diagonal(chunk.start, -2, -1).copy_(grad_logit[:, :, chunk])
-        grad_q[:, :, chunk] = scale * grad_scores @ k[:, :, seen]
-        grad_k[:, :, seen] += scale * grad_scores.mT @ q[:, :, chunk]
+        slopes = scoring.slopes(queries @ keys.mT, _pairs(scoring, queries, keys))
+        grad_products = torch.where(grad_scores == 0, 0, grad_scores * slopes)
+        grad_q[:, :, chunk] = grad_products @ keys
+        grad_k[:, :, seen] += grad_products.mT @ queries
     return grad_q, grad_k, grad_v, -vecdot(grad_v, a)
 
 
@@ -191,13 +213,13 @@ def backward(
     gate_logit: Tensor,
     offsets: Tensor | None,
     lengths: Tensor | None,
-    scale: float,
+    scoring: Scoring,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of q, k, v and β, given what `forward` returned."""
     grad_q, grad_k, grad_v, grad_beta = grads = [x.new_zeros(x.shape) for x in (q, k, k, beta)]
     for span in _sequences(q, offsets, lengths):
         tensors = _select(span, q, k, beta, u, a, grad_out, gate_logit.mT)
-        for grad, part in zip(grads, _sequence_backward(scale, *tensors), strict=True):
+        for grad, part in zip(grads, _sequence_backward(scoring, *tensors), strict=True):
             grad[span] = reduce(part, "b (h ratio) t ... -> b t h ...", "sum", h=grad.shape[2])
     return grad_q, grad_k, grad_v, grad_beta
 
@@ -211,7 +233,7 @@ def decode(
     k_cache: Tensor,
     u_cache: Tensor,
     lengths: Tensor,
-    scale: float,
+    scoring: Scoring,
 ) -> Tensor:
     """Append the first `counts[b]` tokens of each row (default all) to a cache, in place.
 
@@ -226,7 +248,7 @@ def decode(
         q_s, v_s, beta_s = _select(span, q, v, beta)
         u_s, k_s = _select((row, slice(0, end)), u_cache, k_cache)
         u_s = u_s.clone()  # it may be a view of the cache
-        a_s, _, logit_s = _extend(q_s, k_s, v_s, beta_s, u_s, scale)
+        a_s, _, logit_s = _extend(q_s, k_s, v_s, beta_s, u_s, scoring)
         u_cache[row, first:end] = u_s[:, :, first:].transpose(1, 2)
         out[span] = _read(a_s, u_s[:, :, first:], logit_s).transpose(1, 2)
     lengths += counts

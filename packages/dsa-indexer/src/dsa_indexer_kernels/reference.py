@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from einops import einsum
 from torch import Tensor
 
+from . import maths
 from ._shared.checks import precise_dtype, warn
 from ._shared.offsets import has_repeats, key_rows, without_spare_slots
 from ._shared.references.fp8 import E4M3_MAX, up_to_power_of_two
@@ -21,10 +22,22 @@ from ._shared.runtime.sizes import power_of_two
 _CHUNK_ELEMENTS = 2**24  # the most that a chunk's intermediates should hold
 
 
+def _slopes() -> list[float]:
+    """The activation's slope for each sign, which must be all there is to it."""
+    x = torch.tensor([-1, 1, -4, 4, -0.25, 0.25], dtype=torch.float64, device="cpu")
+    slopes = maths.times_slope(torch.ones_like(x), x, torch)
+    if not (maths.activation(x, torch).allclose(x * slopes) and slopes[2:].equal(slopes[:-2])):
+        raise ValueError("maths.py needs activation(x) = x·slope(x), with one slope for each sign")
+    return slopes[:2].tolist()
+
+
+SLOPES = _slopes()
+
+
 def dense_scores(q: Tensor, weights: Tensor, k: Tensor, scale: float) -> Tensor:
     """score[t,s] = Σ_h weights[t,h]·ReLU(scale·q[t,h]·k[s]), for every pair."""
-    products = (scale * einsum(q, k, "t h d, s d -> t h s")).relu().to(precise_dtype(q.dtype))
-    return (weights[..., None] * products).sum(1)
+    products = maths.activation(scale * einsum(q, k, "t h d, s d -> t h s"), torch)
+    return (weights[..., None] * products.to(precise_dtype(q.dtype))).sum(1)
 
 
 def _kl(logits: Tensor, valid: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
@@ -104,7 +117,9 @@ def kl_loss(
     """Return each query's loss, and its gradient for the chosen scores. `probs` is not used."""
     loss, grad_scores = target.new_zeros(len(q)), target.new_zeros(target.shape)
     for chunk, rows, _, products in _gathered(q, k, indices, key_ranges):
-        logits = scale * (weights[chunk, :, None].to(products.dtype) * products.relu()).sum(1)
+        logits = scale * (
+            weights[chunk, :, None].to(products.dtype) * maths.activation(products, torch)
+        ).sum(1)
         slots = chunk, slice(rows.shape[1])
         loss[chunk], grad_scores[slots] = _kl(logits, rows < len(k), target[slots])
     return loss, grad_scores
@@ -128,9 +143,9 @@ def backward(
     grad_k = grad_scores.new_zeros(len(k) + 1, k.shape[1])
     for chunk, rows, keys, products in _gathered(q, k, indices, key_ranges):
         upstream = (scale * row_factor[chunk, None] * grad_scores[chunk, : rows.shape[1]])[:, None]
-        inactive = (products <= 0) | (rows == len(k))[:, None]
-        grad_weights[chunk] = (upstream * products).masked_fill(inactive, 0).sum(-1)
-        weighted = (upstream * weights[chunk, :, None].to(keys.dtype)).masked_fill(inactive, 0)
+        active, ignored = maths.times_slope(upstream, products, torch), (rows == len(k))[:, None]
+        grad_weights[chunk] = (active * products).masked_fill(ignored, 0).sum(-1)
+        weighted = (active * weights[chunk, :, None].to(keys.dtype)).masked_fill(ignored, 0)
         grad_q[chunk] = weighted @ keys
         grad_k.index_add_(0, rows.flatten(), (weighted.mT @ q[chunk].to(keys.dtype)).flatten(0, 1))
     return grad_q, grad_weights, grad_k[:-1].clone()
@@ -152,15 +167,15 @@ def dense_kl_loss(
     for chunk in _chunks(len(q), q.shape[1] * len(k)):
         queries, factors = q[chunk].to(k.dtype), scale * weights[chunk, :, None].to(k.dtype)
         rows, products = key_rows(index, key_ranges[chunk], len(k)), queries @ k.T  # [n,H,S]
-        scores = F.pad((factors * products.relu()).sum(1), (0, 1))
+        scores = F.pad((factors * maths.activation(products, torch)).sum(1), (0, 1))
         loss[chunk], by_index = _kl(scores.gather(1, rows), rows < len(k), target[chunk])
         if with_gradients:
             by_key = torch.zeros_like(scores).scatter(1, rows, by_index)[:, None, :-1]
             seen = torch.zeros_like(scores, dtype=torch.bool).scatter(1, rows, True)[:, None, :-1]
-            inactive = (products <= 0) | ~seen
-            grad_weights[chunk] = scale * (by_key * products).masked_fill(inactive, 0).sum(-1)
+            active = maths.times_slope(by_key, products, torch)
+            grad_weights[chunk] = scale * (active * products).masked_fill(~seen, 0).sum(-1)
             # A pair that does not count multiplies by zero, which would spread a NaN.
-            weighted = (by_key * factors).masked_fill(inactive, 0)
+            weighted = (active * factors).masked_fill(~seen, 0)
             grad_q[chunk] = weighted @ k.nan_to_num(0, 0, 0)
             grad_k += einsum(weighted, queries.nan_to_num(0, 0, 0), "t h s, t h d -> s d")
     if not with_gradients:

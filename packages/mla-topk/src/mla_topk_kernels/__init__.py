@@ -1,6 +1,7 @@
 """The attention side of DeepSeek Sparse Attention for PyTorch, tuned for Hopper."""
 
 from ._shared.offsets import causal_key_ranges
+from .absorbed.ops import attention_target, dense_attention_target, sparse_mla
 from .compat import (
     FlashMLASchedMeta,
     flash_mla_sparse_fwd,
@@ -11,7 +12,6 @@ from .compat import (
 from .decode.ops import sparse_mla_decode, write_latents
 from .latent import latent_attn
 from .layers import MLAConfig, SparseMLA
-from .ops import attention_target, dense_attention_target, sparse_mla
 from .per_head.ops import topk_attn, topk_attn_target
 
 __version__ = "0.10.0"

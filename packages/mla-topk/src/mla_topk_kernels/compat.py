@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import library
 from ._shared import checks
+from .absorbed import library
+from .absorbed.ops import attention_target, prepare_forward
 from .decode.ops import sparse_mla_decode
-from .ops import attention_target, prepare_forward
 
 
 def sparse_mla_topk_reducesum_interface(

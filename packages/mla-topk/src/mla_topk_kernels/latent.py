@@ -7,23 +7,25 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from . import maths
 from ._shared import checks
 from ._shared.layers import is_plain_linear
 from ._shared.offsets import prepare_key_ranges, prepare_slots
 from ._shared.runtime.sharding import is_dtensor, local_heads, summed, with_summed_gradient
-from .absorbing import (
+from ._shared.scoring import HEAD_SHARD, Scoring, pack_parameters
+from .absorbed.library import distinct_rows
+from .absorbed.ops import attention_target, dense_attention_target, every_key, sparse_mla
+from .decode.ops import sparse_mla_decode
+from .forms import decodes, faster_form, slab_size
+from .per_head.ops import topk_attn, topk_attn_target
+from .softmax import normalized
+from .up_projection import (
     NotLinearError,
     UpProjection,
     has_nonlinear_part,
     key_and_value_sizes,
     output_width,
 )
-from .decode.ops import sparse_mla_decode
-from .forms import decodes, faster_form, slab_size
-from .library import distinct_rows
-from .ops import attention_target, dense_attention_target, every_key, sparse_mla
-from .per_head.ops import topk_attn, topk_attn_target
-from .reference import normalized
 
 _Attended = tuple[Tensor, Tensor, Callable[..., Tensor]]  # [T,H,Dv], lse and the target
 
@@ -39,6 +41,7 @@ class _Inputs(NamedTuple):
     ranges: Tensor
     scale: float
     sink: Tensor | None
+    parameters: dict[str, Any]
 
 
 def _in_per_head_form(x: _Inputs, kv_b_proj: nn.Module) -> _Attended:
@@ -47,13 +50,15 @@ def _in_per_head_form(x: _Inputs, kv_b_proj: nn.Module) -> _Attended:
     k, v = expanded.unflatten(1, (heads, -1)).split(sizes, -1)
     k = torch.cat([k, x.k_rotary[:, None].expand(-1, k.shape[1], -1).to(k.dtype)], -1)
     q = torch.cat([x.q_plain, x.q_rotary], -1)
-    values, lse = topk_attn(q, k, v, x.indices, sm_scale=x.scale, key_ranges=x.ranges, sink=x.sink)
+    values, lse = topk_attn(
+        q, k, v, x.indices, sm_scale=x.scale, key_ranges=x.ranges, sink=x.sink, **x.parameters
+    )
     return values, lse, partial(topk_attn_target, q, k, x.indices, lse, key_ranges=x.ranges)
 
 
 def _in_absorbed_form(x: _Inputs, up: UpProjection) -> _Attended:
     kv, rank = torch.cat([x.latent.flatten(0, -2), x.k_rotary], -1), x.latent.shape[-1]
-    options: dict[str, Any] = {"dim_v": rank, "sm_scale": x.scale, "sink": x.sink}
+    options: dict[str, Any] = {"dim_v": rank, "sm_scale": x.scale, "sink": x.sink, **x.parameters}
 
     def slab(q_plain: Tensor, q_rotary: Tensor, chosen: Any, seen: Tensor) -> _Attended:
         q = up.absorb(q_plain, q_rotary)
@@ -64,7 +69,7 @@ def _in_absorbed_form(x: _Inputs, up: UpProjection) -> _Attended:
         if decodes(len(q), len(kv), rank) and not torch.is_grad_enabled():
             slots = distinct_rows(chosen, seen)
             q, cache = checks.to_working_dtype(q=q, latent=kv)
-            out, lse = sparse_mla_decode(q, cache[None], slots, **options)
+            out, lse = sparse_mla_decode(q, cache[None], slots, slots, seen[:, 1], **options)
         else:
             out, lse = sparse_mla(q, kv, chosen, key_ranges=seen, **options)
         target = partial(target, lse=lse, key_ranges=seen)
@@ -78,9 +83,14 @@ def _in_absorbed_form(x: _Inputs, up: UpProjection) -> _Attended:
     return torch.cat(values), torch.cat(lse), lambda **how: torch.cat([f(**how) for f in targets])
 
 
+def head_shard(mesh: Any) -> dict[str, Any]:
+    """The keyword that tells an op's maths which share of the heads this rank has."""
+    return {} if mesh is None else {HEAD_SHARD: (mesh.get_local_rank(), mesh.size())}
+
+
 def over_all_heads(target: Callable[..., Tensor], mesh: Any, **options: Any) -> Tensor:
     """Call a target op on this rank's heads, and normalise it over those of all ranks."""
-    mass = target(normalize=mesh is None, **options)
+    mass = target(normalize=mesh is None, **options, **head_shard(mesh))
     return mass if mesh is None else normalized(summed(mass, mesh))
 
 
@@ -101,6 +111,7 @@ def latent_attn(
     max_seqlen: int | None = None,
     head_mesh: Any = None,
     activation_scale: Tensor | None = None,
+    **parameters: Any,
 ) -> tuple[Any, ...]:
     """The core of `SparseMLA`, for a layer with projections of its own.
 
@@ -114,7 +125,7 @@ def latent_attn(
         kv_b_proj: Any module from R to H·(Dn+Dv) channels. It is absorbed only if it is linear to
             within its own rounding. For any but a plain `nn.Linear`, the host waits for that check.
         indices: As for `sparse_mla`, or None for every visible key.
-        offsets, key_ranges, sink: As for `sparse_mla`.
+        offsets, key_ranges, sink, **parameters: As for `sparse_mla`.
         sm_scale: Defaults to (Dn+Dr)^-½.
         return_target: Also give what the indexer learns from.
         form: "absorbed" or "per_head", to force one.
@@ -165,6 +176,11 @@ def latent_attn(
         absorbs = faster_form(tokens, keys, longest, topk, *sizes) == "absorbed"
     up = None
     if absorbs:
+        # A key's bias only moves lse, unless a sink or the maths sees the scores themselves.
+        allows_bias = sink is None and (
+            is_plain_linear(kv_b_proj)
+            or Scoring.of(maths, scale, heads, pack_parameters(maths, parameters)).is_plain
+        )
         try:
             up = UpProjection.of(
                 kv_b_proj,
@@ -172,7 +188,7 @@ def latent_attn(
                 heads,
                 plain,
                 fp8_scale=activation_scale,
-                has_sink=sink is not None,
+                allows_bias=allows_bias,
             )
         except NotLinearError:
             if form == "absorbed":
@@ -180,9 +196,19 @@ def latent_attn(
     if head_mesh is not None and (up is not None or not sums_gradient):
         latent = with_summed_gradient(latent, head_mesh)
 
-    x = _Inputs(q_plain, q_rotary, latent, k_rotary, indices, ranges, scale, sink)
+    x = _Inputs(
+        q_plain,
+        q_rotary,
+        latent,
+        k_rotary,
+        indices,
+        ranges,
+        scale,
+        sink,
+        parameters | head_shard(head_mesh),
+    )
     out, lse, target = _in_per_head_form(x, kv_b_proj) if up is None else _in_absorbed_form(x, up)
     if not return_target:
         return out, lse
-    finished = partial(over_all_heads, target, head_mesh, sm_scale=scale)
+    finished = partial(over_all_heads, target, head_mesh, sm_scale=scale, **parameters)
     return out, lse, (lambda part: finished(queries=part)) if indices is None else finished()

@@ -12,9 +12,9 @@ from ._shared import checks
 from ._shared.layers import RMSNorm, rotate, split_rope, without_padding
 from ._shared.offsets import prepare_offsets, real_tokens
 from ._shared.runtime.sharding import is_dtensor, local_heads, with_summed_gradient
-from .absorbing import UpProjection
-from .latent import latent_attn, over_all_heads
-from .ops import attention_target, every_key, sparse_mla
+from .absorbed.ops import attention_target, every_key, sparse_mla
+from .latent import head_shard, latent_attn, over_all_heads
+from .up_projection import UpProjection
 
 
 @dataclass
@@ -175,6 +175,7 @@ class SparseMLA(nn.Module):
             sm_scale=self.sm_scale,
             key_ranges=key_ranges,
             target_probe=target_probe,
+            **head_shard(self._mesh_for(q)),
         )
         return self.merge_heads(out), lse
 

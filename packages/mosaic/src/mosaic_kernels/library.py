@@ -13,9 +13,10 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from . import reference
+from . import maths, reference
 from ._shared.checks import precise_dtype
 from ._shared.runtime.dispatch import for_each_input, namespace_of, running_on, runs_triton
+from ._shared.scoring import Scoring
 from ._shared.tangents import refuse_tangents
 
 _NAMESPACE = namespace_of(__name__)
@@ -40,16 +41,18 @@ def forward(
     block_indices: Tensor | None,
     block_size: int,
     scale: float,
-    softcap: float | None = None,
+    parameters: list[float] | None = None,
     keep: Tensor | None = None,
+    spacing: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `reference.forward`."""
+    scoring = Scoring.of(maths, scale, q.shape[2], parameters)._replace(spacing=spacing)
     with running_on(q):
         if not runs_triton(q):
-            return reference.forward(q, k, v, block_indices, block_size, scale, softcap, keep)
+            return reference.forward(q, k, v, block_indices, block_size, scoring, keep)
         from . import kernels
 
-        return kernels.forward(q, k, v, block_indices, block_size, scale, softcap, keep)
+        return kernels.forward(q, k, v, block_indices, block_size, scoring, keep)
 
 
 @custom_op(f"{_NAMESPACE}::backward", mutates_args=())
@@ -64,11 +67,13 @@ def backward(
     lists: Tensor | None,
     block_size: int,
     scale: float,
-    softcap: float | None = None,
+    parameters: list[float] | None = None,
     keep: Tensor | None = None,
+    spacing: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `reference.backward`."""
-    arguments = grad_out, grad_lse, q, k, v, out, lse, lists, block_size, scale, softcap, keep
+    scoring = Scoring.of(maths, scale, q.shape[2], parameters)._replace(spacing=spacing)
+    arguments = grad_out, grad_lse, q, k, v, out, lse, lists, block_size, scoring, keep
     with running_on(q):
         if not runs_triton(q):
             return reference.backward(*arguments)
@@ -90,14 +95,15 @@ def mixed_forward(
     gqa: bool,
     training: bool,
     scale: float,
-    softcap: float | None = None,
+    parameters: list[float] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the output, then the fields of `mixture.Saved`."""
     from . import kernels
 
     branches = window, block_size, block_count, compress, gqa
+    scoring = Scoring.of(maths, scale, q.shape[2], parameters)
     with running_on(q):
-        return kernels.mixed_forward(q, k, v, weights, *branches, training, scale, softcap)
+        return kernels.mixed_forward(q, k, v, weights, *branches, training, scoring)
 
 
 @custom_op(f"{_NAMESPACE}::mixed_backward", mutates_args=())
@@ -111,14 +117,15 @@ def mixed_backward(
     window: int,
     block_size: int,
     scale: float,
-    softcap: float | None = None,
+    parameters: list[float] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of q, k, v and the weights."""
     from . import kernels
 
+    scoring = Scoring.of(maths, scale, q.shape[2], parameters)
     with running_on(q):
         return kernels.mixed_backward(
-            grad_out, q, k, v, weights, saved, window, block_size, scale, softcap
+            grad_out, q, k, v, weights, saved, window, block_size, scoring
         )
 
 
@@ -158,7 +165,7 @@ def _mixed_backward_shapes(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    (q, k, v, block_indices, *ctx.options, keep), (out, lse, lists) = inputs, output
+    (q, k, v, block_indices, *ctx.options, keep, ctx.spacing), (out, lse, lists) = inputs, output
     ctx.save_for_backward(q, k, v, out, lse, None if block_indices is None else lists, keep)
     ctx.set_materialize_grads(False)
 
@@ -169,7 +176,9 @@ def _differentiate(
     refuse_tangents(grad_out=grad_out, grad_lse=grad_lse)
     q, *saved, keep = ctx.saved_tensors
     grad_out = torch.zeros_like(q) if grad_out is None else grad_out
-    return for_each_input(ctx, backward(grad_out, grad_lse, q, *saved, *ctx.options, keep))
+    return for_each_input(
+        ctx, backward(grad_out, grad_lse, q, *saved, *ctx.options, keep, ctx.spacing)
+    )
 
 
 def _save_mixed(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

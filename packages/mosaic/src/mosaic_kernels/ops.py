@@ -8,13 +8,13 @@ from typing import Any, Literal, overload
 import torch
 from torch import Tensor
 
-from . import library, reference
+from . import library, maths, reference
 from ._shared import checks
 from ._shared.checks import precise_dtype
 from ._shared.layers import without_padding
-from ._shared.references.score import Scoring
 from ._shared.runtime.dispatch import runs_triton
 from ._shared.runtime.sharding import is_dtensor, over_heads
+from ._shared.scoring import pack_parameters
 from ._shared.tangents import refuse_tangents
 
 HeadGrouping = Literal["released", "gqa"]
@@ -56,8 +56,8 @@ def mosaic_sparse_attn(
     softmax_scale: float | None = None,
     *,
     return_lse: Literal[False] = False,
-    softcap: float | None = None,
     attention_mask: Tensor | None = None,
+    **parameters: Any,
 ) -> Tensor: ...
 
 
@@ -71,8 +71,8 @@ def mosaic_sparse_attn(
     softmax_scale: float | None = None,
     *,
     return_lse: Literal[True],
-    softcap: float | None = None,
     attention_mask: Tensor | None = None,
+    **parameters: Any,
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -86,8 +86,8 @@ def mosaic_sparse_attn(
     softmax_scale: float | None = None,
     *,
     return_lse: bool = False,
-    softcap: float | None = None,
     attention_mask: Tensor | None = None,
+    **parameters: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Non-causal block-sparse attention, with gradients for q, k and v.
 
@@ -104,9 +104,10 @@ def mosaic_sparse_attn(
         softmax_scale: Defaults to D^-½.
         return_lse: Also return the log-sum-exp of the scaled scores, `[B,T,H]` in fp32 and
             natural log. It carries a gradient.
-        softcap: With c, each scaled score s becomes c·tanh(s/c).
         attention_mask: `[B,T]`; a nonzero value keeps its token (it is not additive). Padding,
             wherever it stands, is no key, and as a query it has no valid block.
+        **parameters: The fields of `maths.Parameters`. With `softcap=c`, each scaled score s
+            becomes c·tanh(s/c).
 
     Returns:
         `[B,T,H,D]`. A query with no valid block gives zeros, an lse of -inf and no gradient.
@@ -123,10 +124,10 @@ def mosaic_sparse_attn(
     block_indices = checks.prepare_indices("block_indices", block_indices)
     scale = checks.resolve_scale("softmax_scale", softmax_scale, dim)
     q, scale = checks.with_positive_scale(q, scale)
-    softcap = checks.check_softcap(softcap)
+    packed = pack_parameters(maths, parameters)
     keep = kept_tokens(attention_mask, q, "B T")
     q, k, v = (without_padding(x, keep) for x in (q, k, v))
-    out, lse, _ = library.forward(q, k, v, block_indices, block_size, scale, softcap, keep)
+    out, lse, _ = library.forward(q, k, v, block_indices, block_size, scale, packed, keep)
     out = without_padding(out, keep)
     return (out, without_padding(lse, keep, -math.inf)) if return_lse else out
 
@@ -221,32 +222,45 @@ def _branch(
     block_indices: Tensor | None,
     block_size: int,
     scale: float,
-    softcap: float | None,
     keep: Tensor | None = None,
+    spacing: int = 1,
+    **parameters: Any,
 ) -> tuple[Tensor, Tensor]:
     """One branch. A window that is longer than the sequence is cut to it."""
     if block_indices is None:
         block_size = min(block_size, max(q.shape[1], 1))
-    out, lse, _ = library.forward(q, k, v, block_indices, block_size, scale, softcap, keep)
+    options = scale, pack_parameters(maths, parameters), keep, spacing
+    out, lse, _ = library.forward(q, k, v, block_indices, block_size, *options)
     return out, lse
 
 
 @over_heads(2, q=2, k=2, v=2)
 def _local(
-    q: Tensor, k: Tensor, v: Tensor, window: int, scoring: Scoring, keep: Tensor | None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    window: int,
+    scale: float,
+    keep: Tensor | None,
+    **parameters: Any,
 ) -> Tensor:
     q, k, v = (without_padding(x, keep) for x in (q, k, v))
-    return without_padding(
-        _branch(q, k, v, None, window, scoring.scale, scoring.softcap, keep)[0], keep
-    )
+    return without_padding(_branch(q, k, v, None, window, scale, keep, **parameters)[0], keep)
 
 
 @over_heads(2, q=2, k=2, v=2, weights=3)
 def _fused(
-    q: Tensor, k: Tensor, v: Tensor, weights: Tensor, options: tuple[Any, ...], scoring: Scoring
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    weights: Tensor,
+    options: tuple[Any, ...],
+    scale: float,
+    **parameters: Any,
 ) -> Tensor:
     training = torch.is_grad_enabled() and any(x.requires_grad for x in (q, k, v, weights))
-    return library.mixed_forward(q, k, v, weights, *options, training, *scoring)[0]
+    packed = pack_parameters(maths, parameters)
+    return library.mixed_forward(q, k, v, weights, *options, training, scale, packed)[0]
 
 
 @over_heads(2, q=2, k=2, v=2, weights=3, block_indices=2)
@@ -258,12 +272,13 @@ def _composed(
     sizes: tuple[int, int],
     block_indices: Tensor | None,
     compress: bool,
-    scoring: Scoring,
+    scale: float,
     keep: Tensor | None,
+    **parameters: Any,
 ) -> Tensor:
     branches = weights.to(precise_dtype(q.dtype)), *sizes, block_indices, compress
-    attention = partial(_branch, softcap=scoring.softcap)
-    return reference.three_branches(attention, q, k, v, *branches, scoring.scale, keep)
+    attention = partial(_branch, **parameters)
+    return reference.three_branches(attention, q, k, v, *branches, scale, keep)
 
 
 def mosaic_attn_func(
@@ -278,9 +293,9 @@ def mosaic_attn_func(
     no_compression: bool = False,
     *,
     head_grouping: HeadGrouping = "released",
-    softcap: float | None = None,
     softmax_scale: float | None = None,
     attention_mask: Tensor | None = None,
+    **parameters: float | None,
 ) -> Tensor:
     """Mosaic's three branches, weighted and summed, with gradients for q, k, v and the weights.
 
@@ -300,10 +315,11 @@ def mosaic_attn_func(
         block_attn_only: Return branch 0, unweighted. The weights and block options are not read.
         no_compression: Drop branch 1.
         head_grouping: As for `attn_topk`.
-        softcap: Caps the scores of all three branches. The choice of blocks does not see it.
         softmax_scale: Positive, for all three branches. Defaults to D^-½.
         attention_mask: `[B,T]`; a nonzero value keeps its token. Padding keeps its place in the
             windows and blocks, but takes no part and gives zeros. The branches then run unfused.
+        **parameters: As for `mosaic_sparse_attn`. They apply to all three branches, but not to the
+            choice of blocks.
 
     Returns:
         `[B,T,H,D]`.
@@ -317,10 +333,9 @@ def mosaic_attn_func(
     scale = checks.resolve_scale("softmax_scale", softmax_scale, q.shape[-1])
     if scale <= 0:  # the blocks with the highest scores would then get the least attention
         raise ValueError(f"softmax_scale must be positive, got {scale}")
-    scoring = Scoring(scale, checks.check_softcap(softcap))
     keep = kept_tokens(attention_mask, q, "B T")
     if block_attn_only:
-        return _local(q, k, v, block_attn_size, scoring, keep)
+        return _local(q, k, v, block_attn_size, scale, keep, **parameters)
     sparse_block_size = check_block_size("sparse_block_size", sparse_block_size)
     sparse_block_count = checks.check_integer(
         "sparse_block_count", sparse_block_count, least=0, most=MAX_BLOCK_COUNT
@@ -333,7 +348,9 @@ def mosaic_attn_func(
     # The fused kernels select among the heads that they see, which must then be whole groups.
     groups_span_ranks = is_dtensor(q) and q.shape[2] > k.shape[2] and (k.shape[2] == 1 or not gqa)
     if runs_triton(q) and keep is None and not (select and groups_span_ranks):
-        return _fused(q, k, v, weights, (*sizes, sparse_block_count, compress, gqa), scoring)
+        return _fused(
+            q, k, v, weights, (*sizes, sparse_block_count, compress, gqa), scale, **parameters
+        )
     block_indices = None
     if select:
         pooled_q, pooled_k = (
@@ -347,4 +364,4 @@ def mosaic_attn_func(
             head_grouping=head_grouping,
             attention_mask=blocks,
         )
-    return _composed(q, k, v, weights, sizes, block_indices, compress, scoring, keep)
+    return _composed(q, k, v, weights, sizes, block_indices, compress, scale, keep, **parameters)

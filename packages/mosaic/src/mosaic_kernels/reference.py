@@ -12,14 +12,17 @@ import torch.nn.functional as F
 from einops import rearrange, repeat
 from torch import Tensor
 
+from . import maths
 from ._shared.checks import precise_dtype
 from ._shared.layers import without_padding
 from ._shared.references import masked_attention
 from ._shared.references.ties import first_equal
 from ._shared.runtime.sizes import ceil_div
+from ._shared.scoring import Pair, Scoring, pack_parameters
 
 # (q, k, v, block_indices, block_size, scale) to (out, lse). Without indices, each block of queries
-# attends to itself, which makes the blocks windows. The keyword `keep` says which keys count.
+# attends to itself, which makes the blocks windows. The keyword `keep` says which keys count, and
+# `spacing` how many tokens each row stands for.
 Attention = Callable[..., tuple[Tensor, Tensor]]
 
 
@@ -30,11 +33,15 @@ def dense_attn(
     block_indices: Tensor | None,
     block_size: int,
     scale: float,
-    softcap: float | None = None,
     keep: Tensor | None = None,
+    spacing: int = 1,
+    **parameters: float | None,
 ) -> tuple[Tensor, Tensor]:
     """Block-sparse attention by a `[T,T]` mask. Returns out `[B,T,H,D]` and lse `[B,T,H]`."""
-    block = torch.arange(q.shape[1], device=q.device) // block_size
+    token, head = (torch.arange(n, device=q.device) for n in q.shape[1:3])
+    scoring = Scoring.of(maths, scale, len(head), pack_parameters(maths, parameters))
+    at = scoring._replace(spacing=spacing).pair(head[:, None, None], token[:, None], token)
+    block = token // block_size
     if block_indices is None:
         visible = block[:, None] == block
     else:
@@ -43,7 +50,7 @@ def dense_attn(
     if keep is not None:
         visible = visible & keep[:, None, None, :]
     k, v = (repeat(x, "b s j d -> b (j r) s d", r=q.shape[2] // x.shape[2]) for x in (k, v))
-    out, lse = masked_attention.attend(q.transpose(1, 2), k, v, visible, scale, softcap)
+    out, lse = masked_attention.attend(q.transpose(1, 2), k, v, visible, scoring, at)
     return out.transpose(1, 2), lse.transpose(1, 2)
 
 
@@ -101,11 +108,11 @@ def three_branches(
     keep: Tensor | None = None,
 ) -> Tensor:
     """Sum the local, compressed and selected branches by `weights` `[3,B,T,H,1]`."""
-    tokens, of_means = q.shape[1], attention
+    tokens, of_means = q.shape[1], partial(attention, spacing=block_size)
     if keep is not None:
         q, k, v = (without_padding(x, keep) for x in (q, k, v))
         weights = weights.where(keep[..., None, None], 0)
-        of_means = partial(attention, keep=kept_blocks(keep, block_size))
+        of_means = partial(of_means, keep=kept_blocks(keep, block_size))
         attention = partial(attention, keep=keep)
     out = weights[0] * attention(q, k, v, None, window, scale)[0]
     if compress:
@@ -127,9 +134,14 @@ def distinct_blocks(block_indices: Tensor) -> Tensor:
 
 
 def _chunks(
-    q: Tensor, k: Tensor, lists: Tensor | None, block_size: int, keep: Tensor | None
-) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Give runs of query blocks, their keys `[B,N,Hkv,S]`, and which pairs of tokens count.
+    q: Tensor,
+    k: Tensor,
+    lists: Tensor | None,
+    block_size: int,
+    keep: Tensor | None,
+    scoring: Scoring,
+) -> Iterator[tuple[slice, Tensor, Tensor, Pair]]:
+    """Give runs of query blocks, their keys `[B,N,Hkv,S]`, which pairs count, and where they stand.
 
     A key is a row of `_key_rows`. An ignored one is its last row, of zeros.
     """
@@ -138,6 +150,9 @@ def _chunks(
     if lists is None:
         lists = repeat(torch.arange(blocks, device=device), "n -> b n j 1", b=batch, j=kv_heads)
     first_row = torch.arange(batch * kv_heads, device=device).view(batch, 1, kv_heads, 1) * tokens
+    query = torch.arange(blocks * block_size, device=device).view(blocks, 1, block_size, 1)
+    query = query.repeat_interleave(heads // kv_heads, 2)  # as in `_query_rows`
+    head = torch.arange(heads, device=device).view(kv_heads, -1, 1).repeat(1, block_size, 1)
     scores_per_block = batch * heads * block_size**2 * lists.shape[-1]
     run = max(1, masked_attention.CHUNK_SCORES // max(scores_per_block, 1))
     for start in range(0, blocks, run):
@@ -150,6 +165,7 @@ def _chunks(
             part,
             torch.where(real, first_row + key, batch * kv_heads * tokens),
             real[..., None, :],
+            scoring.pair(head, query[part], key[..., None, :]),
         )
 
 
@@ -172,17 +188,16 @@ def forward(
     v: Tensor,
     block_indices: Tensor | None,
     block_size: int,
-    scale: float,
-    softcap: float | None = None,
+    scoring: Scoring,
     keep: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the output, lse, and the distinct blocks (empty for windows)."""
     lists = None if block_indices is None else distinct_blocks(block_indices)
     queries, keys, values = _query_rows(q, block_size, k.shape[2]), _key_rows(k), _key_rows(v)
     out, lse = torch.empty_like(queries), torch.empty_like(queries[..., 0])
-    for part, rows, visible in _chunks(q, k, lists, block_size, keep):
+    for part, rows, visible, at in _chunks(q, k, lists, block_size, keep, scoring):
         out[:, part], lse[:, part] = masked_attention.attend(
-            queries[:, part], keys[rows], values[rows], visible, scale, softcap
+            queries[:, part], keys[rows], values[rows], visible, scoring, at
         )
     out, lse = (_as_tokens(x, block_size, q.shape[1]) for x in (out, lse))
     return out.to(q.dtype), lse, q.new_empty(0, dtype=torch.int32) if lists is None else lists
@@ -198,8 +213,7 @@ def backward(
     lse: Tensor,
     lists: Tensor | None,
     block_size: int,
-    scale: float,
-    softcap: float | None = None,
+    scoring: Scoring,
     keep: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of q, k and v."""
@@ -209,7 +223,7 @@ def backward(
     is_token = _query_rows(torch.ones_like(q[..., :1]), block_size, kv_heads) != 0
     keys, values = _key_rows(k), _key_rows(v)
     grad_q, grad_k, grad_v = (torch.zeros_like(x) for x in (queries, keys, values))
-    for part, rows, visible in _chunks(q, k, lists, block_size, keep):
+    for part, rows, visible, at in _chunks(q, k, lists, block_size, keep, scoring):
         grad_q[:, part], own_k, own_v = masked_attention.differentiate(
             grad_out[:, part],
             queries[:, part],
@@ -217,8 +231,8 @@ def backward(
             values[rows],
             visible & is_token[:, part],
             delta[:, part],
-            scale,
-            softcap,
+            scoring,
+            at,
         )
         grad_k.index_add_(0, rows.flatten(), own_k.flatten(0, -2))
         grad_v.index_add_(0, rows.flatten(), own_v.flatten(0, -2))

@@ -44,15 +44,15 @@ def assert_sparse_matches_definition(
     block_indices: Tensor,
     block_size: int,
     scale: float | None = None,
-    softcap: float | None = None,
+    **parameters: float | None,
 ) -> list[Tensor]:
     """Hold `mosaic_sparse_attn` to the accuracy rule, and return its output and gradients."""
     used = inputs[0].shape[-1] ** -0.5 if scale is None else scale
     return assert_op_accurate(
-        lambda q, k, v: mosaic_sparse_attn(
-            q, k, v, block_indices, block_size, scale, softcap=softcap
-        ),
-        lambda q, k, v: reference.dense_attn(q, k, v, block_indices, block_size, used, softcap)[0],
+        lambda q, k, v: mosaic_sparse_attn(q, k, v, block_indices, block_size, scale, **parameters),
+        lambda q, k, v: reference.dense_attn(
+            q, k, v, block_indices, block_size, used, **parameters
+        )[0],
         dict(zip("qkv", inputs, strict=False)),
         grad_out,
     )
@@ -65,7 +65,7 @@ def mixture_by_definition(
     count: int,
     compress: bool = True,
     head_grouping: HeadGrouping = "released",
-    softcap: float | None = None,
+    **parameters: float | None,
 ) -> Callable[..., Tensor]:
     """The dense definition of `mosaic_attn_func`, with the blocks that float64 picks."""
     pooled_q, pooled_k = (reference.pool(x.double(), block_size) for x in inputs[:2])
@@ -76,7 +76,7 @@ def mixture_by_definition(
             weights = weights * weights.new_tensor([1, compress, count > 0]).view(3, 1, 1, 1, 1)
             weights = weights / (weights.sum(0) + 1e-8)
         branches = window, block_size, chosen, compress, q.shape[-1] ** -0.5
-        attention = partial(reference.dense_attn, softcap=softcap)
+        attention = partial(reference.dense_attn, **parameters)
         return reference.three_branches(attention, q, k, v, weights, *branches)
 
     return definition
@@ -90,15 +90,17 @@ def assert_mixture_matches_definition(
     count: int,
     compress: bool = True,
     head_grouping: HeadGrouping = "released",
-    softcap: float | None = None,
+    **parameters: float | None,
 ) -> list[Tensor]:
     """Hold `mosaic_attn_func` to the accuracy rule, and return its output and gradients."""
     options = window, block_size, count, False, not compress
     return assert_op_accurate(
         lambda q, k, v, w: mosaic_attn_func(
-            q, k, v, w, *options, head_grouping=head_grouping, softcap=softcap
+            q, k, v, w, *options, head_grouping=head_grouping, **parameters
         ),
-        mixture_by_definition(inputs, window, block_size, count, compress, head_grouping, softcap),
+        mixture_by_definition(
+            inputs, window, block_size, count, compress, head_grouping, **parameters
+        ),
         dict(zip(("q", "k", "v", "weights"), inputs, strict=True)),
         grad_out,
     )

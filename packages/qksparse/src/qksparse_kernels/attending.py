@@ -30,8 +30,9 @@ class Call(NamedTuple):
     are_masks: bool
     allow_self: bool
     scale: float
-    softcap: float | None
+    parameters: list[float]
     offsets: Tensor | None
+    positions: Tensor | None = None  # `[B,T,Hkv]`, for keys that come from a cache's slots
 
     def with_buckets(self) -> "Call":
         """The same call, with int32 buckets for labels."""
@@ -51,7 +52,7 @@ def attend(x: Call) -> Tensor:
         x, first = x.with_buckets(), earlier + int(x.allow_self)
         ends = torch.arange(first, first + tokens, dtype=torch.int32, device=x.q.device)
         return library.decode(
-            *x[:5], ends[:, None].expand_as(x.k_labels[:, earlier:]), x.scale, x.softcap
+            *x[:5], ends[:, None].expand_as(x.k_labels[:, earlier:]), x.scale, x.parameters
         )
     long_runs = x.are_masks and x.offsets is None
     if earlier:  # the earlier tokens get queries that are dropped
@@ -59,7 +60,7 @@ def attend(x: Call) -> Tensor:
         q_labels = F.pad(x.q_labels, (0, 0, earlier, 0), value=-1)
         x = x._replace(q=F.pad(x.q, (0, 0, 0, 0, earlier, 0)), q_labels=q_labels)
     order, counts = library.sort(x.q_labels, x.k_labels, x.offsets, x.are_masks)
-    options = x.allow_self, x.scale, long_runs, x.softcap
+    options = x.allow_self, x.scale, long_runs, x.parameters, x.positions
     keeps_sorted = not long_runs and runs_triton(x.q)  # see `kernels/backward.py`
     forward = library.forward_and_keys if keeps_sorted else library.forward
     out = forward(*x[:3], order, counts, x.offsets, *options)[0]
@@ -72,13 +73,16 @@ def attend_and_append(call: Call, cache: QKSparseCache, layer_idx: int) -> Tenso
     if layer is not None and x.decodes:
         ends = cache.append(layer_idx, x.k, x.v, x.k_labels)
         ends = ends if x.allow_self else ends - (x.k_labels >= 0).int()
-        k, v, buckets = layer.by_slot()
-        return library.decode(x.q, k, v, x.q_labels, buckets, ends, x.scale, x.softcap)
+        k, v, buckets, positions = layer.by_slot()
+        options = x.scale, x.parameters, positions, layer.lengths
+        return library.decode(x.q, k, v, x.q_labels, buckets, ends, *options)
     if layer is not None:
-        k, v, buckets = layer.by_slot()
-        pairs = (k, x.k), (v, x.v), (buckets.where(layer.in_use().mT, -1), x.k_labels)
-        k, v, buckets = (torch.cat(pair, 1) for pair in pairs)
-        call = x._replace(k=k, v=v, k_labels=buckets)
+        k, v, buckets, positions = layer.by_slot()
+        new = layer.lengths[:, None, None] + torch.ones_like(x.k_labels).cumsum(1).int() - 1
+        buckets = buckets.where(layer.in_use().mT, -1)
+        pairs = (k, x.k), (v, x.v), (buckets, x.k_labels), (positions, new)
+        k, v, buckets, positions = (torch.cat(pair, 1) for pair in pairs)
+        call = x._replace(k=k, v=v, k_labels=buckets, positions=positions)
     out = attend(call)
     cache.append(layer_idx, x.k, x.v, x.k_labels)
     return out

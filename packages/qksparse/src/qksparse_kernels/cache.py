@@ -10,7 +10,7 @@ from . import library
 from ._shared import checks
 from ._shared.caching import crop_lengths, refuse_capture, reorder_rows
 
-_SPARE = 256  # the least room that a growing cache gains
+_SPARE = 256  # the fewest slots that a growing cache gains
 
 
 @dataclass
@@ -44,15 +44,15 @@ class LayerCache:
     def capacity(self) -> int:
         return self.k.shape[2]
 
-    def by_slot(self) -> tuple[Tensor, Tensor, Tensor]:
-        """k, v and the buckets, with their axes in the ops' order."""
-        return self.k.transpose(1, 2), self.v.transpose(1, 2), self.labels[:, :, 0].mT
+    def by_slot(self) -> tuple[Tensor, ...]:
+        """k, v, the buckets and the positions, with their axes in the ops' order."""
+        return self.k.transpose(1, 2), self.v.transpose(1, 2), *self.labels.permute(2, 0, 3, 1)
 
     def in_use(self) -> Tensor:
         """bool `[B,Hkv,S]`."""
         return torch.arange(self.capacity, device=self.k.device) < self.counts[..., None]
 
-    def make_room(self, counts: Tensor) -> None:
+    def grow_for(self, counts: Tensor) -> None:
         """Grow if need be, for the counts `[B,T,Hkv]` that some new tokens lead to."""
         refuse_capture(counts)
         self.bound += counts.shape[1]
@@ -132,7 +132,7 @@ class QKSparseCache:
         if not counts.numel():
             return counts
         if self.capacity is None:
-            layer.make_room(counts)
+            layer.grow_for(counts)
         else:
             message = f"the kept keys must fit the cache's capacity, {self.capacity}"
             checks.check_values(counts[:, -1] <= self.capacity, message, counts[:, -1])

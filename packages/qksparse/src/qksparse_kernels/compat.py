@@ -12,7 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from . import maths
 from ._shared import checks
+from ._shared.scoring import Scoring
 from .ops import (
     check_rate,
     hash_sparse_attn,
@@ -58,6 +60,8 @@ def _merged(
 ) -> Tensor:
     """Attend within buckets where `q_idx >= k_idx`, by merging both sides into one sequence."""
     q, k, v = qkv
+    if not Scoring.of(maths, 1.0, q.shape[1]).is_plain:
+        raise ValueError("maths.py is edited, and this call cannot give it the tokens' positions")
     positions = torch.cat([k_idx.long(), q_idx.long()], dim=2)  # a key goes before its query
     place = positions.argsort(dim=2, stable=True).argsort(dim=2)
     k_place, q_place = place.split([k.shape[2], q.shape[2]], dim=2)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from . import reference
+from . import maths, reference
 from ._shared.checks import precise_dtype
 from ._shared.runtime.dispatch import (
     for_each_input,
@@ -19,7 +19,9 @@ from ._shared.runtime.dispatch import (
     running_on,
     runs_triton,
 )
+from ._shared.scoring import Scoring
 from ._shared.tangents import refuse_tangents
+from .reference import Grouping
 
 _NAMESPACE = namespace_of(__name__)
 
@@ -59,10 +61,12 @@ def forward(
     allow_self: bool,
     scale: float,
     long_runs: bool = False,
-    softcap: float | None = None,
+    parameters: list[float] | None = None,
+    positions: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """See `reference.forward`. Only the first result carries a gradient."""
-    arguments = q, k, v, order, counts, offsets, allow_self, scale, long_runs, softcap
+    grouping = Grouping(order, counts, offsets, allow_self, long_runs, positions)
+    arguments = q, k, v, grouping, Scoring.of(maths, scale, q.shape[2], parameters)
     with running_on(q):
         if not runs_triton(q):
             return reference.forward(*arguments)
@@ -82,14 +86,16 @@ def forward_and_keys(
     allow_self: bool,
     scale: float,
     long_runs: bool = False,
-    softcap: float | None = None,
+    parameters: list[float] | None = None,
+    positions: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """`forward` on the kernels alone. It saves their sorted k and v, and each query's run."""
     from . import kernels
 
+    grouping = Grouping(order, counts, offsets, allow_self, long_runs, positions)
+    scoring = Scoring.of(maths, scale, q.shape[2], parameters)
     with running_on(q):
-        options = allow_self, scale, long_runs, softcap
-        return kernels.forward_and_keys(q, k, v, order, counts, offsets, *options)
+        return kernels.forward_and_keys(q, k, v, grouping, scoring)
 
 
 @custom_op(f"{_NAMESPACE}::backward", mutates_args=())
@@ -106,12 +112,14 @@ def backward(
     allow_self: bool,
     scale: float,
     long_runs: bool = False,
-    softcap: float | None = None,
+    parameters: list[float] | None = None,
+    positions: Tensor | None = None,
     runs: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `reference.backward`. With `runs`, k and v are also those of `forward_and_keys`."""
-    tensors = grad_out, q, k, v, out, lse, order, counts, offsets
-    arguments = *tensors, allow_self, scale, long_runs, softcap
+    grouping = Grouping(order, counts, offsets, allow_self, long_runs, positions)
+    scoring = Scoring.of(maths, scale, q.shape[2], parameters)
+    arguments = grad_out, q, k, v, out, lse, grouping, scoring
     with running_on(q):
         if not runs_triton(q):
             return reference.backward(*arguments)
@@ -129,10 +137,13 @@ def decode(
     k_bucket: Tensor,
     ends: Tensor,
     scale: float,
-    softcap: float | None = None,
+    parameters: list[float] | None = None,
+    k_positions: Tensor | None = None,
+    lengths: Tensor | None = None,
 ) -> Tensor:
     """See `reference.decode`. It has no gradient."""
-    arguments = q, k, v, q_bucket, k_bucket, ends, scale, softcap
+    scoring = Scoring.of(maths, scale, q.shape[2], parameters)
+    arguments = q, k, v, q_bucket, k_bucket, ends, scoring, k_positions, lengths
     with running_on(q):
         if not runs_triton(q):
             return reference.decode(*arguments)
@@ -198,17 +209,20 @@ def _backward_shapes(grad_out: Tensor, q: Tensor, k: Tensor, *others: Any) -> tu
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    (q, k, v, order, counts, offsets, *ctx.options), (out, lse, *by_slot) = inputs, output
+    (q, k, v, order, counts, offsets, *ctx.options, positions), (out, lse, *by_slot) = (
+        inputs,
+        output,
+    )
     k, v, runs = by_slot or (k, v, None)
-    ctx.save_for_backward(q, k, v, out, lse, order, counts, offsets, runs)
+    ctx.save_for_backward(q, k, v, out, lse, order, counts, offsets, positions, runs)
     ctx.mark_non_differentiable(lse, *by_slot)
     ctx.set_materialize_grads(False)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
     refuse_tangents(grad_out=grad_out)
-    *saved, runs = ctx.saved_tensors
-    grads = [] if grad_out is None else backward(grad_out, *saved, *ctx.options, runs)
+    *saved, positions, runs = ctx.saved_tensors
+    grads = [] if grad_out is None else backward(grad_out, *saved, *ctx.options, positions, runs)
     return for_each_input(ctx, grads)
 
 

@@ -4,11 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import library
+from . import library, maths
 from ._shared import checks
 from ._shared.checks import precise_dtype
 from ._shared.offsets import prepare_cu_seqlens, send
 from ._shared.runtime.sharding import over_heads
+from ._shared.scoring import pack_parameters
 from .attending import Call, attend, attend_and_append
 from .cache import QKSparseCache
 
@@ -29,7 +30,7 @@ def _attend(
     allow_self: bool,
     scale: float | None,
     cu_seqlens: Tensor | None,
-    softcap: float | None,
+    parameters: dict[str, float | None],
     cache: QKSparseCache | None,
     layer_idx: int,
 ) -> Tensor:
@@ -49,9 +50,9 @@ def _attend(
         q_labels, k_labels = q_labels.detach(), k_labels.detach()
     else:
         q_labels, k_labels = _as_buckets(q_name, q_labels), _as_buckets(k_name, k_labels)
-    offsets, softcap = prepare_cu_seqlens(cu_seqlens, q), checks.check_softcap(softcap)
+    offsets, packed = prepare_cu_seqlens(cu_seqlens, q), pack_parameters(maths, parameters)
     q, scale = checks.with_positive_scale(q, checks.resolve_scale("scale", scale, dim))
-    call = Call(q, k, v, q_labels, k_labels, are_masks, allow_self, scale, softcap, offsets)
+    call = Call(q, k, v, q_labels, k_labels, are_masks, allow_self, scale, packed, offsets)
     return attend(call) if cache is None else attend_and_append(call, cache, layer_idx)
 
 
@@ -65,9 +66,9 @@ def qk_sparse_attn(
     *,
     scale: float | None = None,
     cu_seqlens: Tensor | None = None,
-    softcap: float | None = None,
     cache: QKSparseCache | None = None,
     layer_idx: int = 0,
+    **parameters: float | None,
 ) -> Tensor:
     """Causal attention among the tokens that each head keeps, with gradients for q, k and v.
 
@@ -85,9 +86,10 @@ def qk_sparse_attn(
         scale: Defaults to D^-½.
         cu_seqlens: `[N+1]` offsets of sequences packed in one row (B=1), on q's device or the
             CPU. Tokens past the last offset are padding, and are dropped.
-        softcap: With c, each scaled score s becomes c·tanh(s/c).
         cache: Holds the tokens before these, and is updated in place. Its keys get no gradient.
         layer_idx: Which of the cache's layers to use.
+        **parameters: The fields of `maths.Parameters`. With `softcap=c`, each scaled score s
+            becomes c·tanh(s/c).
 
     Returns:
         `[B,T,H,D]`. A dropped query, or one that sees no key, gives zeros and has no gradient.
@@ -97,7 +99,7 @@ def qk_sparse_attn(
             and a fixed cache that overflows, raise on the CPU and trip an assertion on CUDA.
     """
     masks = {"q_keep": q_keep, "k_keep": k_keep}
-    return _attend(q, k, v, masks, True, True, scale, cu_seqlens, softcap, cache, layer_idx)
+    return _attend(q, k, v, masks, True, True, scale, cu_seqlens, parameters, cache, layer_idx)
 
 
 @over_heads(2, q=2, k=2, v=2, q_bucket=2, k_bucket=2)
@@ -111,16 +113,16 @@ def hash_sparse_attn(
     scale: float | None = None,
     allow_self: bool = True,
     cu_seqlens: Tensor | None = None,
-    softcap: float | None = None,
     cache: QKSparseCache | None = None,
     layer_idx: int = 0,
+    **parameters: float | None,
 ) -> Tensor:
     """Causal attention within buckets, with gradients for q, k and v.
 
     Query i attends to all the keys j ≤ i of its bucket, however uneven the buckets are.
 
     Args:
-        q, k, v, scale, cu_seqlens, softcap, cache, layer_idx: As for `qk_sparse_attn`.
+        q, k, v, scale, cu_seqlens, cache, layer_idx, **parameters: As for `qk_sparse_attn`.
         q_bucket: Integer `[B,T,H]`: any ids below 2^31. A negative one drops its token.
         k_bucket: `[B,T,Hkv]`, likewise.
         allow_self: Without it, only the keys j < i count.
@@ -133,7 +135,7 @@ def hash_sparse_attn(
             and trips an assertion on CUDA.
     """
     ids = {"q_bucket": q_bucket, "k_bucket": k_bucket}
-    options = scale, cu_seqlens, softcap, cache, layer_idx
+    options = scale, cu_seqlens, parameters, cache, layer_idx
     return _attend(q, k, v, ids, False, bool(allow_self), *options)
 
 

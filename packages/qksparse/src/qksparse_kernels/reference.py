@@ -5,19 +5,33 @@ Dropping is hashing with one bucket. `dense_attn` defines the method. `sort`, `f
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from einops import einsum, rearrange, reduce, repeat
 from torch import Tensor
 
+from . import maths
 from ._shared.checks import precise_dtype
 from ._shared.references import masked_attention
+from ._shared.scoring import Pair, Scoring, pack_parameters
 
 POSITION_BITS = 31
 """An entry of an order is `bucket << POSITION_BITS | position`."""
 
 DROPPED = 2**31
 """The bucket of a dropped token in an order, which sorts after every other."""
+
+
+class Grouping(NamedTuple):
+    """Which pairs count, in the operators' form."""
+
+    order: Tensor  # this and `counts` come from `sort`
+    counts: Tensor
+    offsets: Tensor | None = None
+    allow_self: bool = True
+    long_runs: bool = False  # to expect thousands of keys for a query; it only picks tile sizes
+    positions: Tensor | None = None  # `[B,T,Hkv]`, if they are not the tokens' indices
 
 
 def visible_pairs(
@@ -41,6 +55,12 @@ def _by_head(x: Tensor, heads: int) -> Tensor:
     return repeat(x, "b t g ... -> b (g r) t ...", r=heads // x.shape[2])
 
 
+def _pairs(scoring: Scoring, heads: int, query: Tensor, key: Tensor) -> Pair:
+    """The `at` of `[B,H,Tq,Tk]`, from positions that broadcast to `[B,H,Tq]` and `[B,H,Tk]`."""
+    head = torch.arange(heads, device=key.device)[:, None, None]
+    return scoring.pair(head, query[..., None], key[..., None, :])
+
+
 def dense_attn(
     q: Tensor,
     k: Tensor,
@@ -50,12 +70,15 @@ def dense_attn(
     offsets: Tensor | None,
     allow_self: bool,
     scale: float,
-    softcap: float | None = None,
+    **parameters: float | None,
 ) -> Tensor:
     """Causal attention within buckets, by a `[T,T]` mask. A negative bucket drops its token."""
     visible = visible_pairs(q_bucket, k_bucket, offsets, allow_self)
-    q, k, v = (_by_head(x, visible.shape[1]) for x in (q, k, v))
-    return masked_attention.attend(q, k, v, visible, scale, softcap)[0].transpose(1, 2)
+    heads, position = q.shape[2], torch.arange(q.shape[1], device=q.device)
+    scoring = Scoring.of(maths, scale, heads, pack_parameters(maths, parameters))
+    at = _pairs(scoring, heads, position, position)
+    q, k, v = (_by_head(x, heads) for x in (q, k, v))
+    return masked_attention.attend(q, k, v, visible, scoring, at)[0].transpose(1, 2)
 
 
 def lsh(x: Tensor, rotations: Tensor) -> Tensor:
@@ -82,18 +105,22 @@ def sort(
 
 
 def _chunks(
-    order: Tensor, heads: int, offsets: Tensor | None, allow_self: bool
-) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Give runs of queries, the keys up to their last, and which of those pairs count."""
+    grouping: Grouping, heads: int, scoring: Scoring
+) -> Iterator[tuple[slice, slice, Tensor, Pair]]:
+    """Give runs of queries, the keys up to their last, which pairs count, and their positions."""
+    order, _, offsets, allow_self, _, positions = grouping
     bucket = order >> POSITION_BITS
     bucket = torch.where(bucket == DROPPED, -1, bucket)
     bucket = bucket.scatter(-1, order % 2**POSITION_BITS, bucket).transpose(1, 2)
     batch, tokens, _ = bucket.shape
+    position = torch.arange(tokens, device=order.device)
+    position = position if positions is None else _by_head(positions, heads)
     run = max(1, masked_attention.CHUNK_SCORES // max(batch * heads * tokens, 1))
     for first in range(0, tokens, run):
         rows, keys = slice(first, first + run), slice(first + run)
         own = bucket[:, rows, :heads], bucket[:, keys, heads:]
-        yield rows, keys, visible_pairs(*own, offsets, allow_self, first)
+        at = _pairs(scoring, heads, position[..., rows], position[..., keys])
+        yield rows, keys, visible_pairs(*own, offsets, allow_self, first), at
 
 
 def _finite(*tensors: Tensor, heads: int) -> list[Tensor]:
@@ -103,33 +130,25 @@ def _finite(*tensors: Tensor, heads: int) -> list[Tensor]:
     The caller marks such a row in its scores instead, where the mask selects.
     """
     rows = [_by_head(x.to(precise_dtype(x.dtype)), heads) for x in tensors]
-    spoilt = torch.stack([~x.isfinite().all(-1) for x in rows]).any(0)
-    return [*(x.nan_to_num(0, 0, 0) for x in rows), spoilt]
+    nonfinite = torch.stack([~x.isfinite().all(-1) for x in rows]).any(0)
+    return [*(x.nan_to_num(0, 0, 0) for x in rows), nonfinite]
 
 
 def forward(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    order: Tensor,
-    counts: Tensor,
-    offsets: Tensor | None,
-    allow_self: bool,
-    scale: float,
-    long_runs: bool = False,
-    softcap: float | None = None,
+    grouping: Grouping,
+    scoring: Scoring,
 ) -> tuple[Tensor, Tensor]:
-    """Return the output, and lse `[B,H,T]`, which is -inf for a query that sees nothing.
-
-    `long_runs` says to expect thousands of keys for a query. It only picks the kernels' tiles.
-    """
-    keys, values, spoilt = _finite(k, v, heads=q.shape[2])
-    keys = keys.masked_fill(spoilt[..., None], torch.nan)
+    """Return the output, and lse `[B,H,T]`, which is -inf for a query that sees nothing."""
+    keys, values, nonfinite = _finite(k, v, heads=q.shape[2])
+    keys = keys.masked_fill(nonfinite[..., None], torch.nan)
     queries = q.to(keys.dtype).transpose(1, 2)
-    out, lse = q.new_empty(q.shape), keys.new_empty(spoilt.shape)
-    for rows, seen, visible in _chunks(order, q.shape[2], offsets, allow_self):
+    out, lse = q.new_empty(q.shape), keys.new_empty(nonfinite.shape)
+    for rows, seen, visible, at in _chunks(grouping, q.shape[2], scoring):
         out.transpose(1, 2)[:, :, rows], lse[:, :, rows] = masked_attention.attend(
-            queries[:, :, rows], keys[:, :, seen], values[:, :, seen], visible, scale, softcap
+            queries[:, :, rows], keys[:, :, seen], values[:, :, seen], visible, scoring, at
         )
     return out, lse
 
@@ -141,20 +160,15 @@ def backward(
     v: Tensor,
     out: Tensor,
     lse: Tensor,
-    order: Tensor,
-    counts: Tensor,
-    offsets: Tensor | None,
-    allow_self: bool,
-    scale: float,
-    long_runs: bool = False,
-    softcap: float | None = None,
+    grouping: Grouping,
+    scoring: Scoring,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the gradients of q, k and v."""
     keys, values, _ = _finite(k, v, heads=q.shape[2])
-    queries, grad_out, spoilt = _finite(q, grad_out, heads=q.shape[2])
-    delta = (grad_out * out.transpose(1, 2)).sum(-1).masked_fill(spoilt, torch.nan)
+    queries, grad_out, nonfinite = _finite(q, grad_out, heads=q.shape[2])
+    delta = (grad_out * out.transpose(1, 2)).sum(-1).masked_fill(nonfinite, torch.nan)
     grad_q, grad_k, grad_v = (torch.zeros_like(queries) for _ in range(3))
-    for rows, seen, visible in _chunks(order, q.shape[2], offsets, allow_self):
+    for rows, seen, visible, at in _chunks(grouping, q.shape[2], scoring):
         grad_q[:, :, rows], own_k, own_v = masked_attention.differentiate(
             grad_out[:, :, rows],
             queries[:, :, rows],
@@ -162,8 +176,8 @@ def backward(
             values[:, :, seen],
             visible,
             delta[:, :, rows],
-            scale,
-            softcap,
+            scoring,
+            at,
         )
         grad_k[:, :, seen] += own_k
         grad_v[:, :, seen] += own_v
@@ -181,16 +195,29 @@ def decode(
     q_bucket: Tensor,
     k_bucket: Tensor,
     ends: Tensor,
-    scale: float,
-    softcap: float | None = None,
+    scoring: Scoring,
+    k_positions: Tensor | None = None,
+    lengths: Tensor | None = None,
 ) -> Tensor:
-    """Each query on its bucket's keys among the first `ends` `[B,T,Hkv]` of `[B,S,...]`."""
+    """Each query on its bucket's keys among the first `ends` `[B,T,Hkv]` of `[B,S,...]`.
+
+    The queries are the last of `lengths` `[B]` tokens, by default S. The keys' positions
+    `[B,S,Hkv]` default to their slots.
+    """
     heads, slot = q.shape[2], torch.arange(k.shape[1], device=k.device)
-    keys, values, spoilt = _finite(k, v, heads=heads)
+    query = torch.arange(-q.shape[1], 0, device=q.device)
+    query = query + (len(slot) if lengths is None else lengths[:, None, None])
+    at = _pairs(
+        scoring, heads, query, slot if k_positions is None else _by_head(k_positions, heads)
+    )
+    keys, values, nonfinite = _finite(k, v, heads=heads)
     q_bucket, ends = (_by_head(x, heads)[..., None] for x in (q_bucket, ends))
     visible = (q_bucket == _by_head(k_bucket, heads)[:, :, None]) & (q_bucket >= 0) & (slot < ends)
-    queries, keys = q.to(keys.dtype).transpose(1, 2), keys.masked_fill(spoilt[..., None], torch.nan)
-    out = masked_attention.attend(queries, keys, values, visible, scale, softcap)[0]
+    queries, keys = (
+        q.to(keys.dtype).transpose(1, 2),
+        keys.masked_fill(nonfinite[..., None], torch.nan),
+    )
+    out = masked_attention.attend(queries, keys, values, visible, scoring, at)[0]
     return q.new_empty(q.shape).copy_(out.transpose(1, 2))
 
 

@@ -47,14 +47,14 @@ def assert_matches_definition(
     scale: float | None = None,
     cu_seqlens: Tensor | None = None,
     atol: float = 0.0,
-    softcap: float | None = None,
+    **parameters: float | None,
 ) -> list[Tensor]:
     """Hold the op for bool masks, or that for buckets, to the accuracy rule. Return its results."""
     q_labels, k_labels = labels
     are_masks = q_labels.dtype == torch.bool
     q_bucket, k_bucket = (x.int() - 1 if are_masks else x for x in labels)
     used = inputs[0].shape[-1] ** -0.5 if scale is None else scale
-    options: dict[str, Any] = {"scale": scale, "cu_seqlens": cu_seqlens, "softcap": softcap}
+    options: dict[str, Any] = {"scale": scale, "cu_seqlens": cu_seqlens, **parameters}
 
     def op(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if are_masks:
@@ -63,7 +63,7 @@ def assert_matches_definition(
 
     def definition(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         return reference.dense_attn(
-            q, k, v, q_bucket, k_bucket, cu_seqlens, allow_self, used, softcap
+            q, k, v, q_bucket, k_bucket, cu_seqlens, allow_self, used, **parameters
         )
 
     return assert_op_accurate(op, definition, dict(zip("qkv", inputs, strict=True)), grad_out, atol)

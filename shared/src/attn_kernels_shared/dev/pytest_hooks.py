@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable, Generator, Iterator
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from hypothesis import HealthCheck, settings
 
 from ..runtime.card import SHARED_MEMORY_LIMIT
 from ..runtime.dispatch import interpreting
+from ..scoring import Scoring
 from .testing import subprocess_env
 
 __all__ = [
@@ -36,6 +38,7 @@ _MARKERS = (
     "interpreted: is also run through the Triton kernels, under TRITON_INTERPRET=1",
     "compiles: compiles kernels for GPUs that need not be there",
     "tilelang: what it compiles is TileLang's, so it is not repeated for each Triton",
+    "original_maths: holds the op to the method as published, so a fork of maths.py skips it",
     "newest: is compiled only with the newest Triton",
 )
 
@@ -66,6 +69,10 @@ def pytest_itemcollected(item: pytest.Item) -> None:
 def pytest_runtest_setup(item: pytest.Item) -> None:
     if item.get_closest_marker("gpu") and (interpreting() or not torch.cuda.is_available()):
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("original_maths"):
+        maths = import_module("...maths", __package__)
+        if not Scoring.of(maths, 1.0, 1).is_plain:
+            pytest.skip("maths.py is edited")
     torch.manual_seed(0)
 
 

@@ -8,6 +8,8 @@ from typing import Any, TypeVar, cast
 
 from torch import Tensor
 
+from ..scoring import HEAD_SHARD
+
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 SUMMED = "summed"
@@ -30,7 +32,8 @@ def over_heads(results: Any, **axes: int) -> Callable[[Function], Function]:
     """Let an op take DTensors. Each rank runs it on its own heads, and it returns DTensors.
 
     The op's first argument decides how heads are shared out, and the others are made to match. A
-    plain tensor among them counts as replicated.
+    plain tensor among them counts as replicated. An op that takes `**parameters` for its maths is
+    also told which share of the heads it has.
 
     Args:
         results: The result's head axis or `SUMMED`, or a tuple of those.
@@ -40,13 +43,14 @@ def over_heads(results: Any, **axes: int) -> Callable[[Function], Function]:
 
     def decorate(op: Function) -> Function:
         names = list(inspect.signature(op).parameters)
+        takes_parameters = "parameters" in names
 
         @wraps(op)
         def call(*args: Any, **kwargs: Any) -> Any:
             for value in (*args, *kwargs.values()):
                 if is_dtensor(value):
                     arguments = dict(zip(names[: len(args)], args, strict=True), **kwargs)
-                    return _call_locally(op, names[0], arguments, axes, results)
+                    return _call_locally(op, names[0], arguments, axes, results, takes_parameters)
             return op(*args, **kwargs)
 
         return cast(Function, call)
@@ -55,7 +59,12 @@ def over_heads(results: Any, **axes: int) -> Callable[[Function], Function]:
 
 
 def _call_locally(
-    op: Callable[..., Any], lead: str, arguments: dict[str, Any], axes: dict[str, int], results: Any
+    op: Callable[..., Any],
+    lead: str,
+    arguments: dict[str, Any],
+    axes: dict[str, int],
+    results: Any,
+    takes_parameters: bool,
 ) -> Any:
     from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 
@@ -95,7 +104,13 @@ def _call_locally(
             return DTensor.from_local(x, mesh, spread(Partial())).redistribute(mesh, replicated)
         return DTensor.from_local(x, mesh, spread(Shard(axis % x.ndim)))
 
-    output = op(**{name: own_part(name, x) for name, x in arguments.items()})
+    local = {name: own_part(name, x) for name, x in arguments.items()}
+    if any(splits) and takes_parameters:
+        rank = 0  # the maths numbers heads across all the ranks
+        for axis in (i for i, split in enumerate(splits) if split):
+            rank = rank * mesh.size(axis) + mesh.get_local_rank(axis)
+        local[HEAD_SHARD] = rank, ranks
+    output = op(**local)
     if isinstance(output, Tensor):
         return joined(output, results)
     each = results if isinstance(results, tuple) else [results] * len(output)

@@ -33,20 +33,20 @@ def counter_at(counters_ptr: tl.tensor, index: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def wait_for(counter_ptr: tl.tensor, count: tl.tensor, COPY_ENGINE: tl.constexpr) -> tl.tensor:
-    """Wait until `count` programs have published, and return how many have."""
-    published = tl.atomic_add(counter_ptr, 0, sem="acquire")
-    while published < count:
-        published = tl.atomic_add(counter_ptr, 0, sem="acquire")
+    """Wait until `count` programs have signalled, and return how many have."""
+    signalled = tl.atomic_add(counter_ptr, 0, sem="acquire")
+    while signalled < count:
+        signalled = tl.atomic_add(counter_ptr, 0, sem="acquire")
     if COPY_ENGINE:
         # The acquire orders ordinary loads only; the copy engine needs a fence of its own.
         tl.inline_asm_elementwise(
             "fence.proxy.async.global; mov.b32 $0, 0;", "=r", [], tl.int32, is_pure=False, pack=1
         )
-    return published
+    return signalled
 
 
 @triton.jit
-def publish(counter_ptr: tl.tensor) -> None:
+def signal(counter_ptr: tl.tensor) -> None:
     """Make all that this program has stored visible to those that wait for the counter."""
     tl.debug_barrier()  # one thread releases on behalf of all
     tl.atomic_add(counter_ptr, 1, sem="release")

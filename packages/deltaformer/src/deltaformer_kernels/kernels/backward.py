@@ -8,6 +8,7 @@ the keys' side uses may be freed before it.
 import torch
 from torch import Tensor
 
+from .._shared.scoring import Scoring
 from .._shared.triton_tools.addressing import addressable
 from .backward_keys import Solved, backward_keys
 from .backward_queries import backward_queries
@@ -27,7 +28,7 @@ def backward(
     gate_logit: Tensor,
     offsets: Tensor | None,
     lengths: Tensor | None,
-    scale: float,
+    scoring: Scoring,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Launch the backward pass. See `reference.backward`."""
     grad_out, q, k = map(addressable, (grad_out, q, k))
@@ -40,8 +41,8 @@ def backward(
     programs, turns = schedule.of("grad_q", tilings_for(q.shape[3])["grad_q"].rows)
 
     saved = q, k, beta.contiguous(), u, a, lse, gate_logit
-    backward_keys((grad_k, grad_v, grad_beta), solved, grad_out, *saved, schedule, scale)
-    backward_queries(grad_q, solved, q, k, u, programs, turns, scale)
+    backward_keys((grad_k, grad_v, grad_beta), solved, grad_out, *saved, schedule, scoring)
+    backward_queries(grad_q, solved, q, k, u, programs, turns, scoring)
     del solved
     if ratio > 1:
         grad_k, grad_v = (x.unflatten(2, (-1, ratio)).sum(3).to(q.dtype) for x in (grad_k, grad_v))

@@ -4,7 +4,7 @@
 
 One program owns a tile of keys for one query head. It is the forward's mirror image: tiles are
 counted from the end of the sequence, so the loop over later queries needs no mask, and each
-publishes its `grad_a` and statistics for the tiles before it. Scores are held as [keys, queries].
+hands its `grad_a` and statistics to the tiles before it. Scores are held as [keys, queries].
 
 SOLVE and GRAD_K choose the work: both where the registers hold two accumulators, and one launch
 for each where they do not.
@@ -17,65 +17,74 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents
 
-from .._shared import flash
-from .._shared.flash import along
+from .._shared import flash, tile_ops
+from .._shared.flash.step import locate
 from .._shared.runtime.card import architecture
-from .._shared.triton_tools.addressing import View, view
-from .._shared.triton_tools.counters import publish, wait_for
-from .._shared.triton_tools.softmax import LOG2_E
+from .._shared.scoring import Pair, Scoring
+from .._shared.tile_ops import along
+from .._shared.triton_tools.addressing import view
+from .._shared.triton_tools.counters import signal, wait_for
+from .._shared.triton_tools.scoring import (
+    KernelScoring,
+    for_kernel,
+    probabilities,
+    score_gradients,
+    times_slope,
+)
 from . import memory
 from .chain import Schedule, Turns, take_ticket, tile_in_turn
 from .config import tilings_for
 from .holding import finish_holding, read_held, start_input, start_result
 from .inverse import invert, solve
-from .memory import Rows, by_head, fetch_input, fetch_result, is_real, store_result
+from .keys_loop import differentiate_keys
+from .memory import (
+    Rows,
+    by_head,
+    fetch_input,
+    fetch_result,
+    is_real,
+    place_of,
+    position_at,
+    store_result,
+)
 from .primitives import gates
 from .products import diagonal_places, pair_products, product
 from .statistics import lse_at, statistics_of
 
 
 class Solved(NamedTuple):
-    """What the keys' side publishes, tile by tile."""
+    """What the keys' side hands on, tile by tile."""
 
     grad_a: Tensor
     statistics: Tensor
 
 
 @triton.jit
-def _own_probabilities(
+def _own_tile(
     k: tl.tensor,
     q: tl.tensor,
     lse: tl.tensor,
     rows: Rows,
-    log2_scale: tl.tensor,
+    scoring: KernelScoring,
     TILING: tl.constexpr,
-) -> tl.tensor:
-    """Pᵀ among the tile's own tokens."""
-    products = pair_products(k, q, TILING)  # [keys, queries]
+) -> tuple[tl.tensor, tl.tensor, Pair]:
+    """Pᵀ among the tile's own tokens, then their products and positions."""
+    products, place = pair_products(k, q, TILING), place_of(rows)  # [keys, queries]
     key, query = diagonal_places(TILING)
-    exponents = products * log2_scale - along(1, lse, products, TILING)[None, :]
+    at = locate(products, scoring, place, place.first_row, True, TILING)
+    p = probabilities(products, along(1, lse, products, TILING)[None, :], scoring, at)
     real = along(0, is_real(rows, TILING), products, TILING)[:, None]
-    return tl.exp2(tl.where(real & (key < query), exponents, -float("inf")))
+    return tl.where(real & (key < query), p, 0.0), products, at
 
 
-@flash.Kernel
+@tile_ops.Kernel
 def backward_keys_kernel(
-    q: View,
-    k: View,
-    grad_out: View,
+    inputs: tl.tuple,  # q, k and grad_out as a `View` each, and a pointer to β
     q_desc: tl.tensor_descriptor,
     grad_a_desc: tl.tensor_descriptor,
     statistics_desc: tl.tensor_descriptor,
-    beta_ptr: tl.tensor,
-    u_ptr: tl.tensor,
-    a_ptr: tl.tensor,
-    lse_ptr: tl.tensor,
-    gate_logit_ptr: tl.tensor,
-    grad_k_ptr: tl.tensor,
-    grad_v_ptr: tl.tensor,
-    grad_beta_ptr: tl.tensor,
-    grad_a_ptr: tl.tensor,
-    statistics_ptr: tl.tensor,
+    saved: tl.tuple,  # pointers to the forward's results
+    results: tl.tuple,  # pointers
     tiles_ptr: tl.tensor,
     counters_ptr: tl.tensor,
     whole_rows: tl.int32,
@@ -85,13 +94,15 @@ def backward_keys_kernel(
     padded: tl.int32,
     heads: tl.int32,
     ratio: tl.int32,
-    scale: tl.tensor,
-    log2_scale: tl.tensor,
+    scoring: KernelScoring,
     COPY_ENGINE: tl.constexpr,
     SOLVE: tl.constexpr,
     GRAD_K: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
+    grad_k_ptr, grad_v_ptr, grad_beta_ptr, grad_a_ptr, statistics_ptr = results
+    u_ptr, a_ptr, lse_ptr, gate_logit_ptr = saved
+    q, k, grad_out, beta_ptr = inputs
     if COPY_ENGINE:  # a card that has one can also start the next launch early
         gdc_launch_dependents()
     turns = Turns(tiles_ptr, whole_rows, interleave, together, tokens, heads)
@@ -114,7 +125,7 @@ def backward_keys_kernel(
     # All the loads go first, so that they wait together. Tiles are [rows, width].
     keys, u = start_input(k, rows, ratio, TILING), fetch_result(u_ptr, rows, TILING)
     lse = tl.load(by_head(lse_ptr, rows, TILING), is_real(rows, TILING), 0.0)
-    grad_k, grad_v = flash.zeros(TILING), flash.zeros(TILING)
+    grad_k, grad_v = tile_ops.zeros(TILING), tile_ops.zeros(TILING)
     if SOLVE:
         queries, upstream = start_input(q, rows, 1, TILING), fetch_input(grad_out, rows, 1, TILING)
         a, beta = fetch_result(a_ptr, rows, TILING), memory.load_beta(beta_ptr, rows, TILING)
@@ -123,17 +134,22 @@ def backward_keys_kernel(
         )
         grad_logit = along(0, tl.sum(upstream * (u.to(tl.float32) - a), 1), grad_v, TILING)
         grad_logit *= gate * rest
-    u = flash.hold(u, TILING)
+    u = tile_ops.hold(u, TILING)
     finish_holding(TILING)
 
     if SOLVE:
-        p = _own_probabilities(keys, queries, lse, rows, log2_scale, TILING)
+        p, products, pairs = _own_tile(keys, queries, lse, rows, scoring, TILING)
         key, query = diagonal_places(TILING)
+        grad_own = grad_logit  # of a token's product with its own key
+        if scoring.is_edited:
+            diagonal = tl.where(key == query, along(0, grad_logit, p, TILING)[:, None], 0.0)
+            diagonal = times_slope(diagonal, products, scoring, pairs)
+            grad_own = along(0, tl.sum(diagonal, 1), grad_v, TILING)
         weights = p * along(1, rest, p, TILING)[None, :]
         weights = tl.where(key == query, along(0, gate, p, TILING)[:, None], weights).to(dtype)
         strict = (p * along(1, beta, p, TILING)[None, :]).to(dtype)
         grad_v = product(weights, upstream, None, TILING)
-        correction = flash.hold(invert(strict, dtype, TILING), TILING)
+        correction = tile_ops.hold(invert(strict, dtype, TILING), TILING)
 
     at = lse_at(rows, padded)
     later = flash.Queries(
@@ -153,8 +169,8 @@ def backward_keys_kernel(
         ready = wait_for(progress_ptr, done + 1, COPY_ENGINE) if SOLVE else tile.index
         last = tile.start + tile.length - done * TILING.rows - TILING.step
         walk = flash.run(last, (ready - done) * (TILING.rows // TILING.step), TILING)
-        grad_k, grad_v = flash.differentiate_keys(
-            keys, u, grad_k, grad_v, later, walk, log2_scale, TILING, GRAD_K, SOLVE
+        grad_k, grad_v = differentiate_keys(
+            (keys, u), (grad_k, grad_v), later, walk, scoring, place_of(rows), TILING, GRAD_K, SOLVE
         )
         done = ready
 
@@ -169,28 +185,29 @@ def backward_keys_kernel(
         finish_holding(TILING)
         a = read_held(a, TILING)
         grad_beta = -tl.sum(grad_v * a, 1)
-        store_result(grad_v_ptr, rows, grad_v, TILING)  # after `publish`, it would spill more
+        store_result(grad_v_ptr, rows, grad_v, TILING)  # after `signal`, it would spill more
         grad_a = (rest[:, None] * read_held(upstream, TILING) - beta[:, None] * grad_v).to(dtype)
         store_result(grad_a_ptr, rows, grad_a, TILING)
         delta = tl.sum(grad_a.to(tl.float32) * a, 1) + grad_logit
         tl.store(own.lse, lse, real)
         tl.store(own.delta, delta, real)
-        tl.store(own.grad_logit, grad_logit, real)
-        publish(progress_ptr)
+        tl.store(own.grad_own, grad_own, real)
+        signal(progress_ptr)
         tl.store(memory.by_token(grad_beta_ptr, rows, 1, TILING), grad_beta, real)
     else:
         grad_a = fetch_result(grad_a_ptr, rows, TILING)
-        delta, grad_logit = tl.load(own.delta, real, 0.0), tl.load(own.grad_logit, real, 0.0)
+        delta, grad_own = tl.load(own.delta, real, 0.0), tl.load(own.grad_own, real, 0.0)
         finish_holding(TILING)
 
     if GRAD_K:
-        grad_p = pair_products(u, flash.hold(grad_a, TILING), TILING)  # [keys, queries]
-        p = _own_probabilities(keys, queries, lse, rows, log2_scale, TILING)
-        grad_scores = p * (grad_p - along(1, delta, p, TILING)[None, :])
+        grad_p = pair_products(u, tile_ops.hold(grad_a, TILING), TILING)  # [keys, queries]
+        p, products, pairs = _own_tile(keys, queries, lse, rows, scoring, TILING)
+        delta = along(1, delta, p, TILING)[None, :]
+        grad_scores = score_gradients(p, grad_p, delta, products, scoring, pairs)
         key, query = diagonal_places(TILING)
-        grad_scores = tl.where(key == query, along(0, grad_logit, p, TILING)[:, None], grad_scores)
+        grad_scores = tl.where(key == query, along(0, grad_own, p, TILING)[:, None], grad_scores)
         grad_k = product(grad_scores.to(dtype), queries, grad_k, TILING)
-        store_result(grad_k_ptr, rows, grad_k * scale, TILING)
+        store_result(grad_k_ptr, rows, grad_k * scoring.scale, TILING)
 
 
 def backward_keys(
@@ -205,7 +222,7 @@ def backward_keys(
     lse: Tensor,
     gate_logit: Tensor,
     schedule: Schedule,
-    scale: float,
+    scoring: Scoring,
 ) -> None:
     """Fill `solved`, and each query head's gradients of k, v and β."""
     heads, dim = q.shape[2:]
@@ -217,27 +234,16 @@ def backward_keys(
         backward_keys_kernel(
             programs,
             tiling,
-            q=view(q),
-            k=view(k),
-            grad_out=view(grad_out),
-            q_desc=flash.describe(q, tiling),
-            grad_a_desc=flash.describe(grad_a, tiling),
-            statistics_desc=flash.describe_statistics(statistics, tiling),
-            beta_ptr=beta,
-            u_ptr=u,
-            a_ptr=a,
-            lse_ptr=lse,
-            gate_logit_ptr=gate_logit,
-            grad_k_ptr=grad_k,
-            grad_v_ptr=grad_v,
-            grad_beta_ptr=grad_beta,
-            grad_a_ptr=grad_a,
-            statistics_ptr=statistics,
+            inputs=(view(q), view(k), view(grad_out), beta),
+            q_desc=tile_ops.describe(q, tiling),
+            grad_a_desc=tile_ops.describe(grad_a, tiling),
+            statistics_desc=tile_ops.describe_statistics(statistics, tiling),
+            saved=(u, a, lse, gate_logit),
+            results=(grad_k, grad_v, grad_beta, grad_a, statistics),
             **turns,
             padded=statistics.shape[-1],
             ratio=ratio,
-            scale=scale,
-            log2_scale=scale * LOG2_E,
+            scoring=for_kernel(scoring, position_at),
             COPY_ENGINE=architecture() >= 90,
             SOLVE=launch != "grad_k",
             GRAD_K=launch != "solve",

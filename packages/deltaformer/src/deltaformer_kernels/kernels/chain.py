@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared import flash
+from .._shared import tile_ops
 from .._shared.runtime.sizes import ceil_div
 from .._shared.triton_tools.counters import counter_at, draw_ticket, new_counters
 from .config import chains_at_once, tiles_together
@@ -67,10 +67,10 @@ class Turns(NamedTuple):
 def tile_in_turn(turns: Turns, turn: tl.tensor) -> tuple[Tile, tl.tensor]:
     """A turn's tile and head."""
     slots = tl.num_programs(0) // turns.heads
-    slot, head = flash.take_turns(turns.heads, slots, turns.together, turn)
+    slot, head = tile_ops.take_turns(turns.heads, slots, turns.together, turn)
     if turns.whole_rows:
         each = slots // turns.whole_rows
-        row, index = flash.take_turns(each, turns.whole_rows, turns.interleave, slot)
+        row, index = tile_ops.take_turns(each, turns.whole_rows, turns.interleave, slot)
         tile = Tile(row, row, 0 * row, turns.tokens, turns.tokens, index)
     else:
         tile = read_tile(turns.tiles_ptr, slot)

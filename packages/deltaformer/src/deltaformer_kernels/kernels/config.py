@@ -6,59 +6,61 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from .._shared.flash import Tiling
 from .._shared.runtime.card import architecture
 from .._shared.runtime.sizes import padded_dim
+from .._shared.tile_ops import Tiling
 
 # Each table maps the largest head size that a row serves to its tilings. "solve" and "grad_k"
 # replace "solve_and_grad_k" where the two accumulators of `backward_keys` exceed the registers.
 HOPPER = {
     64: {
-        "forward": Tiling(64, 64, 4, 2, 128, True),
-        "solve_and_grad_k": Tiling(64, 64, 4, 3, 168, True),
-        "grad_q": Tiling(64, 64, 4, 2, 128, True),
-        "decode": Tiling(16, 64, 4, 3),
+        "forward": Tiling(rows=64, step=64, warps=4, stages=2, max_registers=128, gluon=True),
+        "solve_and_grad_k": Tiling(
+            rows=64, step=64, warps=4, stages=3, max_registers=168, gluon=True
+        ),
+        "grad_q": Tiling(rows=64, step=64, warps=4, stages=2, max_registers=128, gluon=True),
+        "decode": Tiling(rows=16, step=64, warps=4, stages=3),
     },
     128: {
-        "forward": Tiling(128, 128, 8, 2, None, True),
-        "solve_and_grad_k": Tiling(64, 64, 4, 2, None, True),
-        "grad_q": Tiling(64, 64, 4, 2, None, True),
-        "decode": Tiling(16, 128, 4, 3),
+        "forward": Tiling(rows=128, step=128, warps=8, stages=2, gluon=True),
+        "solve_and_grad_k": Tiling(rows=64, step=64, warps=4, stages=2, gluon=True),
+        "grad_q": Tiling(rows=64, step=64, warps=4, stages=2, gluon=True),
+        "decode": Tiling(rows=16, step=128, warps=4, stages=3),
     },
     256: {
-        "forward": Tiling(128, 64, 8, 2, None, True),
-        "solve": Tiling(128, 32, 8, 3, None, True),
-        "grad_k": Tiling(64, 64, 4, 2, None, True),
-        "grad_q": Tiling(128, 32, 8, 3, None, True),
-        "decode": Tiling(16, 64, 4, 3),
+        "forward": Tiling(rows=128, step=64, warps=8, stages=2, gluon=True),
+        "solve": Tiling(rows=128, step=32, warps=8, stages=3, gluon=True),
+        "grad_k": Tiling(rows=64, step=64, warps=4, stages=2, gluon=True),
+        "grad_q": Tiling(rows=128, step=32, warps=8, stages=3, gluon=True),
+        "decode": Tiling(rows=16, step=64, warps=4, stages=3),
     },
 }
 
 # For every other GPU. These are chosen to fit, and are not tuned.
 PORTABLE = {
     64: {
-        "forward": Tiling(64, 64, 4, 2),
-        "solve_and_grad_k": Tiling(64, 32, 4, 2),
-        "grad_q": Tiling(64, 64, 4, 2),
-        "decode": Tiling(16, 64, 4, 2),
+        "forward": Tiling(rows=64, step=64, warps=4, stages=2),
+        "solve_and_grad_k": Tiling(rows=64, step=32, warps=4, stages=2),
+        "grad_q": Tiling(rows=64, step=64, warps=4, stages=2),
+        "decode": Tiling(rows=16, step=64, warps=4, stages=2),
     },
     128: {
-        "forward": Tiling(64, 32, 4, 2),
-        "solve_and_grad_k": Tiling(32, 32, 4, 2),
-        "grad_q": Tiling(64, 32, 4, 2),
-        "decode": Tiling(16, 64, 4, 2),
+        "forward": Tiling(rows=64, step=32, warps=4, stages=2),
+        "solve_and_grad_k": Tiling(rows=32, step=32, warps=4, stages=2),
+        "grad_q": Tiling(rows=64, step=32, warps=4, stages=2),
+        "decode": Tiling(rows=16, step=64, warps=4, stages=2),
     },
     256: {
-        "forward": Tiling(32, 32, 4, 2),
-        "solve": Tiling(32, 32, 4, 2),
-        "grad_k": Tiling(32, 16, 4, 2),
-        "grad_q": Tiling(32, 16, 4, 2),
-        "decode": Tiling(16, 32, 4, 2),
+        "forward": Tiling(rows=32, step=32, warps=4, stages=2),
+        "solve": Tiling(rows=32, step=32, warps=4, stages=2),
+        "grad_k": Tiling(rows=32, step=16, warps=4, stages=2),
+        "grad_q": Tiling(rows=32, step=16, warps=4, stages=2),
+        "decode": Tiling(rows=16, step=32, warps=4, stages=2),
     },
 }
 
 
-def has_room_for_keys(tiling: Tiling) -> bool:
+def prefetches_keys(tiling: Tiling) -> bool:
     """Whether the forward's last two tiles of keys can wait in shared memory during its loop.
 
     Wider ones do not fit, and with narrower ones fewer programs would share a multiprocessor.

@@ -16,8 +16,15 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from .._shared.runtime.card import architecture
+from .._shared.scoring import Scoring
 from .._shared.triton_tools.addressing import load_rows, store_rows
-from .._shared.triton_tools.softmax import LOG2_E, NO_SCORE, softmax_step
+from .._shared.triton_tools.scoring import (
+    KernelScoring,
+    for_kernel,
+    pair,
+    scores,
+)
+from .._shared.triton_tools.softmax import NO_SCORE, softmax_step
 from .config import decode_programs, multiprocessors, tilings_for
 from .inverse import invert, solve
 from .primitives import finish_softmax, gates
@@ -41,22 +48,19 @@ def _rows(
 @triton.jit(do_not_specialize=_SIZES)
 def decode_split_kernel(
     q_ptr: tl.tensor,
-    k_cache_ptr: tl.tensor,
-    u_cache_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
-    old_lengths_ptr: tl.tensor,
-    part_a_ptr: tl.tensor,
-    part_max_ptr: tl.tensor,
-    part_sum_ptr: tl.tensor,
+    cache: tl.tuple,  # pointers
+    parts: tl.tuple,  # pointers to each slice's share of the softmax
     tokens: tl.tensor,
     capacity: tl.tensor,
     heads: tl.tensor,
     ratio: tl.tensor,
     splits: tl.tensor,
-    log2_scale: tl.tensor,
+    scoring: KernelScoring,
     OVERLAP: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
+    k_cache_ptr, u_cache_ptr, lengths_ptr, old_lengths_ptr = cache
+    part_a_ptr, part_max_ptr, part_sum_ptr = parts
     ROWS: tl.constexpr = TILING.rows
     STEP: tl.constexpr = TILING.step
     DIM: tl.constexpr = TILING.dim
@@ -79,8 +83,11 @@ def decode_split_kernel(
         k_rows = _rows(k_cache_ptr, token, head // ratio, heads // ratio, STEP, DIM)
         k = load_rows(k_rows, cached, DIM)  # [STEP, width]
         u = load_rows(_rows(u_cache_ptr, token, head, heads, STEP, DIM), cached, DIM)
-        products = tl.where(cached[None, :], tl.dot(q, k.T), -float("inf"))  # [ROWS, STEP]
-        p, decay, row_max, row_sum = softmax_step(products, log2_scale, row_max, row_sum)
+        at = pair(
+            scoring, head, length + tl.arange(0, ROWS)[:, None], key + tl.arange(0, STEP)[None, :]
+        )
+        s = tl.where(cached[None, :], scores(tl.dot(q, k.T), scoring, at), -float("inf"))
+        p, decay, row_max, row_sum = softmax_step(s, scoring.log2_scale, row_max, row_sum)
         a = tl.dot(p.to(u.dtype), u, a * decay[:, None])
 
     part = (batch * splits + split) * tokens
@@ -92,29 +99,25 @@ def decode_split_kernel(
 @triton.jit(do_not_specialize=_SIZES, debug=True)  # debug keeps the assertion
 def decode_finish_kernel(
     q_ptr: tl.tensor,
-    k_ptr: tl.tensor,
-    v_ptr: tl.tensor,
-    beta_ptr: tl.tensor,
+    new: tl.tuple,  # pointers to the new tokens' k, v and β
     counts_ptr: tl.tensor,
     out_ptr: tl.tensor,
-    k_cache_ptr: tl.tensor,
-    u_cache_ptr: tl.tensor,
-    lengths_ptr: tl.tensor,
-    old_lengths_ptr: tl.tensor,
-    part_a_ptr: tl.tensor,
-    part_max_ptr: tl.tensor,
-    part_sum_ptr: tl.tensor,
+    cache: tl.tuple,  # pointers
+    parts: tl.tuple,  # pointers to each slice's share of the softmax
     tokens: tl.tensor,
     capacity: tl.tensor,
     heads: tl.tensor,
     ratio: tl.tensor,
     splits: tl.tensor,
-    log2_scale: tl.tensor,
+    scoring: KernelScoring,
     OVERLAP: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
+    k_cache_ptr, u_cache_ptr, lengths_ptr, old_lengths_ptr = cache
+    part_a_ptr, part_max_ptr, part_sum_ptr = parts
     ROWS: tl.constexpr = TILING.rows
     DIM: tl.constexpr = TILING.dim
+    k_ptr, v_ptr, beta_ptr = new
     UNROLL: tl.constexpr = max(1, 16384 // (ROWS * TILING.width))
     dtype: tl.constexpr = out_ptr.dtype.element_ty
     batch, head = (tl.program_id(0) // heads).to(tl.int64), tl.program_id(0) % heads
@@ -139,12 +142,14 @@ def decode_finish_kernel(
         part_sum = tl.load(_rows(part_sum_ptr, part, head, heads, ROWS, 1), valid, 0.0)
         part_a = load_rows(_rows(part_a_ptr, part, head, heads, ROWS, DIM), valid, DIM)
         new_max = tl.maximum(row_max, part_max)
-        decay = tl.exp2((row_max - new_max) * log2_scale)
-        weight = tl.exp2((part_max - new_max) * log2_scale)
+        decay = tl.exp2((row_max - new_max) * scoring.log2_scale)
+        weight = tl.exp2((part_max - new_max) * scoring.log2_scale)
         a = a * decay[:, None] + part_a * weight[:, None]
         row_max, row_sum = new_max, row_sum * decay + part_sum * weight
 
-    p, norm, _, gate_logit = finish_softmax(products, log2_scale, valid, row_max, row_sum, TILING)
+    position = length + tl.arange(0, ROWS)
+    s = scores(products, scoring, pair(scoring, head, position[:, None], position[None, :]))
+    p, norm, _, gate_logit = finish_softmax(s, scoring, valid, row_max, row_sum, TILING)
     a *= norm[:, None]
     u = (v - beta[:, None] * a).to(dtype)
     if tokens > 1:
@@ -172,7 +177,7 @@ def decode(
     k_cache: Tensor,
     u_cache: Tensor,
     lengths: Tensor,
-    scale: float,
+    scoring: Scoring,
 ) -> Tensor:
     """Launch a decoding step. See `reference.decode`."""
     batch, tokens, heads, dim = q.shape
@@ -183,7 +188,7 @@ def decode(
         for first in range(0, tokens, slab):
             q_s, k_s, v_s, beta_s = (x[:, first : first + slab] for x in (q, k, v, beta))
             kept = None if counts is None else (counts - first).clamp(0, slab)
-            slabs.append(decode(q_s, k_s, v_s, beta_s, kept, k_cache, u_cache, lengths, scale))
+            slabs.append(decode(q_s, k_s, v_s, beta_s, kept, k_cache, u_cache, lengths, scoring))
         return torch.cat(slabs, dim=1)
 
     splits = decode_programs(dim) * multiprocessors(q) // (batch * heads)
@@ -193,19 +198,14 @@ def decode(
     out, overlap = q.new_empty(q.shape), architecture() >= 90
     common = {
         "q_ptr": q,
-        "k_cache_ptr": k_cache,
-        "u_cache_ptr": u_cache,
-        "lengths_ptr": lengths,
-        "old_lengths_ptr": torch.empty_like(lengths),
-        "part_a_ptr": part_a,
-        "part_max_ptr": part_a.new_empty(part_a.shape[:-1]),
-        "part_sum_ptr": part_a.new_empty(part_a.shape[:-1]),
+        "cache": (k_cache, u_cache, lengths, torch.empty_like(lengths)),
+        "parts": (part_a, *(part_a.new_empty(part_a.shape[:-1]) for _ in range(2))),
         "tokens": tokens,
         "capacity": capacity,
         "heads": heads,
         "ratio": heads // k.shape[2],
         "splits": splits,
-        "log2_scale": scale * LOG2_E,
+        "scoring": for_kernel(scoring),
         "OVERLAP": overlap,
         "TILING": tiling if tokens <= tiling.rows else replace(tiling, rows=slab),
     }
@@ -214,9 +214,7 @@ def decode(
     )
     decode_finish_kernel[(batch * heads,)](
         **common,
-        k_ptr=k,
-        v_ptr=v,
-        beta_ptr=beta,
+        new=(k, v, beta),
         counts_ptr=counts,
         out_ptr=out,
         sanitize_overflow=False,

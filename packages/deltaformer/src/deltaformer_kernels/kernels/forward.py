@@ -1,7 +1,7 @@
 """The forward pass, in one launch: u = v - β·a with a = P·u, and out = (1 - g)·a + g·u.
 
 One program owns a tile of one head's queries. It runs FlashAttention's loop over the earlier keys
-with u as the values, as fast as earlier programs publish them (see `chain`), then solves the
+with u as the values, as fast as earlier programs finish them (see `chain`), then solves the
 triangular system among its own rows. That system's inverse needs the softmax's denominator but
 no u, so it is computed before the wait for the previous tile. Only two products and a store
 then lie between one tile's u and the next's.
@@ -12,18 +12,25 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared import flash
-from .._shared.flash import along
+from .._shared import flash, tile_ops
+from .._shared.flash.step import locate
 from .._shared.runtime.card import architecture
+from .._shared.scoring import Scoring
+from .._shared.tile_ops import along
 from .._shared.triton_tools.addressing import View, addressable, view
-from .._shared.triton_tools.counters import publish, wait_for
-from .._shared.triton_tools.softmax import LOG2_E, softmax_step
+from .._shared.triton_tools.counters import signal, wait_for
+from .._shared.triton_tools.scoring import (
+    KernelScoring,
+    for_kernel,
+    scores,
+)
+from .._shared.triton_tools.softmax import softmax_step
 from . import memory
 from .chain import Schedule, Turns, take_ticket
-from .config import has_room_for_keys, tilings_for
+from .config import prefetches_keys, tilings_for
 from .holding import finish_holding, read_held, start_input, start_result
 from .inverse import invert, solve
-from .memory import Rows, by_head, is_real, previous, store_result
+from .memory import Rows, by_head, is_real, place_of, position_at, previous, store_result
 from .primitives import finish_softmax, gates
 from .products import pair_products, product
 
@@ -35,19 +42,12 @@ def _start_keys(k: View, rows: Rows, ratio: tl.tensor, TILING: tl.constexpr) -> 
     return k_previous, start_input(k, rows, ratio, TILING)
 
 
-@flash.Kernel
+@tile_ops.Kernel
 def forward_kernel(
-    q: View,
-    k: View,
-    v: View,
+    inputs: tl.tuple,  # q, k and v as a `View` each, and a pointer to β
     k_desc: tl.tensor_descriptor,
     u_desc: tl.tensor_descriptor,
-    beta_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    u_ptr: tl.tensor,
-    a_ptr: tl.tensor,
-    lse_ptr: tl.tensor,
-    gate_logit_ptr: tl.tensor,
+    results: tl.tuple,  # pointers
     tiles_ptr: tl.tensor,
     counters_ptr: tl.tensor,
     whole_rows: tl.int32,
@@ -58,11 +58,13 @@ def forward_kernel(
     ratio: tl.int32,
     gated: tl.int32,
     keep_a: tl.int32,
-    log2_scale: tl.tensor,
+    scoring: KernelScoring,
     COPY_ENGINE: tl.constexpr,
     EARLY_KEYS: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
+    out_ptr, u_ptr, a_ptr, lse_ptr, gate_logit_ptr = results
+    q, k, v, beta_ptr = inputs
     turns = Turns(tiles_ptr, whole_rows, interleave, together, tokens, heads)
     tile, head, progress_ptr = take_ticket(turns, counters_ptr)
     rows = Rows(tile, head, tile.index * TILING.rows, tokens, heads)
@@ -84,15 +86,15 @@ def forward_kernel(
     if EARLY_KEYS:
         k_previous, k_own = _start_keys(k, rows, ratio, TILING)
 
-    # All tiles but the previous one, in runs of as many as are published.
+    # All tiles but the previous one, in runs of as many as are finished.
     keys = flash.Keys((k_desc,), u_desc, tile.batch, head // ratio, head)
-    softmax, done = flash.open_softmax(TILING), 0
+    softmax, place, done = flash.open_softmax(TILING), place_of(rows), 0
     while done < tile.index - 1:
         ready = tl.minimum(wait_for(progress_ptr, done + 1, COPY_ENGINE), tile.index - 1)
         steps = (ready - done) * (TILING.rows // TILING.step)
         walk = flash.run(tile.start + done * TILING.rows, steps, TILING)
         finish_holding(TILING)
-        softmax = flash.accumulate(softmax, (queries,), keys, walk, log2_scale, TILING)
+        softmax = flash.accumulate(softmax, (queries,), keys, walk, scoring, place, TILING)
         done = ready
     a, row_max, row_sum = flash.close_softmax(softmax, TILING)
 
@@ -100,21 +102,25 @@ def forward_kernel(
         k_previous, k_own = _start_keys(k, rows, ratio, TILING)
     finish_holding(TILING)
     products = pair_products(queries, k_previous, TILING)  # [rows, rows]
+    at = locate(products, scoring, place, place.first_row - TILING.rows, False, TILING)
+    products = scores(products, scoring, at)
     products = tl.where(tile.index > 0, products, -float("inf"))
     row_max, row_sum = along(0, row_max, products, TILING), along(0, row_sum, products, TILING)
-    p, fade, row_max, row_sum = softmax_step(products, log2_scale, row_max, row_sum)
-    p_previous = flash.hold(p.to(dtype), TILING)
+    p, fade, row_max, row_sum = softmax_step(products, scoring.log2_scale, row_max, row_sum)
+    p_previous = tile_ops.hold(p.to(dtype), TILING)
 
     products = pair_products(queries, k_own, TILING)
+    at = locate(products, scoring, place, place.first_row, False, TILING)
+    products = scores(products, scoring, at)
     real = along(0, is_real(rows, TILING), products, TILING)
-    p, norm, lse, gate_logit = finish_softmax(products, log2_scale, real, row_max, row_sum, TILING)
+    p, norm, lse, gate_logit = finish_softmax(products, scoring, real, row_max, row_sum, TILING)
     strict = (along(0, beta, p, TILING)[:, None] * p).to(dtype)
-    p = flash.hold(p.to(dtype), TILING)
+    p = tile_ops.hold(p.to(dtype), TILING)
     gate_logit = along(0, tl.where(gated != 0, gate_logit, float("inf")), a, TILING)
     tl.store(by_head(lse_ptr, rows, TILING), along(0, lse, a, TILING), is_real(rows, TILING))
     tl.store(by_head(gate_logit_ptr, rows, TILING), gate_logit, is_real(rows, TILING))
     values = start_input(v, rows, ratio, TILING)
-    correction = flash.hold(invert(strict, dtype, TILING), TILING)  # [rows, rows]
+    correction = tile_ops.hold(invert(strict, dtype, TILING), TILING)  # [rows, rows]
     finish_holding(TILING)
     a, values = a * along(0, fade, a, TILING)[:, None], read_held(values, TILING)
 
@@ -125,7 +131,7 @@ def forward_kernel(
     a *= along(0, norm, a, TILING)[:, None]
     u = solve(correction, values - beta[:, None] * a, dtype, TILING).to(dtype)
     store_result(u_ptr, rows, u, TILING)
-    publish(progress_ptr)
+    signal(progress_ptr)
 
     a = product(p, u, a, TILING)  # from the rounded u, or the backward's delta would not cancel
     if keep_a:
@@ -141,7 +147,7 @@ def forward(
     beta: Tensor,
     offsets: Tensor | None,
     lengths: Tensor | None,
-    scale: float,
+    scoring: Scoring,
     gated: bool,
     keep_a: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
@@ -156,23 +162,16 @@ def forward(
     forward_kernel(
         programs,
         tiling,
-        q=view(q),
-        k=view(k),
-        v=view(v),
-        k_desc=flash.describe(k, tiling),
-        u_desc=flash.describe(u, tiling),
-        beta_ptr=beta.contiguous(),
-        out_ptr=out,
-        u_ptr=u,
-        a_ptr=a,
-        lse_ptr=lse,
-        gate_logit_ptr=gate_logit,
+        inputs=(view(q), view(k), view(v), beta.contiguous()),
+        k_desc=tile_ops.describe(k, tiling),
+        u_desc=tile_ops.describe(u, tiling),
+        results=(out, u, a, lse, gate_logit),
         **turns,
         ratio=heads // k.shape[2],
         gated=int(gated),
         keep_a=int(keep_a),
-        log2_scale=scale * LOG2_E,
+        scoring=for_kernel(scoring, position_at),
         COPY_ENGINE=architecture() >= 90,
-        EARLY_KEYS=has_room_for_keys(tiling),
+        EARLY_KEYS=prefetches_keys(tiling),
     )
     return out, u, a, lse, gate_logit

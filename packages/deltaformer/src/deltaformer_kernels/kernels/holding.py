@@ -1,4 +1,4 @@
-"""`flash.hold` in two halves, so that other work can run while a tile is on its way.
+"""`tile_ops.hold` in two halves, so that other work can run while a tile is on its way.
 
 In Gluon the tile is copied straight to shared memory, and takes no registers.
 """
@@ -8,8 +8,8 @@ import triton.language as tl
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from .._shared.flash import ring
-from .._shared.flash.registers import product_layout
+from .._shared.tile_ops import smem
+from .._shared.tile_ops.registers import product_layout
 from .._shared.triton_tools.addressing import View, row_pointers
 from .memory import Rows, fetch_input
 from .products import afresh
@@ -27,7 +27,7 @@ def start_input(x: View, rows: Rows, ratio: tl.tensor, TILING: tl.constexpr) -> 
         channels = gl.arange(0, TILING.width, gl.SliceLayout(0, layout))[None, :]
         pointers = row_pointers(x, rows.tile.batch, rows.tile.start + positions, rows.head // ratio)
         real = (positions >= 0) & (positions < rows.tile.length)
-        room = ring.room(TILING.rows, TILING.width, x.ptr.dtype.element_ty)
+        room = smem.buffer(TILING.rows, TILING.width, x.ptr.dtype.element_ty)
         mask = real[:, None] & (channels < TILING.dim)  # the rest is filled with zeros
         _start_copy(room.index(0), pointers[:, None] + channels, mask)
         async_copy.commit_group()
@@ -50,7 +50,7 @@ def finish_holding(TILING: tl.constexpr) -> None:
     """Wait for all the tiles that were started."""
     if TILING.gluon:
         async_copy.wait_group(0)
-        ring.publish()
+        smem.fence()
 
 
 @triton.jit

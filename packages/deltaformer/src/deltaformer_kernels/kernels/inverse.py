@@ -11,7 +11,7 @@ narrow products.
 import triton
 import triton.language as tl
 
-from .._shared.flash.registers import beside, halves
+from .._shared.tile_ops.registers import beside, halves
 from .products import block_products, diagonal_places, places, product
 
 

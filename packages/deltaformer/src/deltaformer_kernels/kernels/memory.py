@@ -9,7 +9,8 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from .._shared import flash
+from .._shared import tile_ops
+from .._shared.flash import Place
 from .._shared.triton_tools.addressing import View, row_pointers
 from .tiles import Tile
 
@@ -35,7 +36,7 @@ def previous(rows: Rows, TILING: tl.constexpr) -> Rows:
 @triton.jit
 def is_real(rows: Rows, TILING: tl.constexpr) -> tl.tensor:
     """Which rows are tokens of the sequence."""
-    positions = rows.first + flash.rows(TILING)
+    positions = rows.first + tile_ops.rows(TILING)
     return (positions >= 0) & (positions < rows.tile.length)
 
 
@@ -43,32 +44,34 @@ def is_real(rows: Rows, TILING: tl.constexpr) -> tl.tensor:
 def by_token(ptr: tl.tensor, rows: Rows, SIZE: tl.constexpr, TILING: tl.constexpr) -> tl.tensor:
     """Point at the rows of a contiguous `[B,T,H,SIZE]`."""
     token = rows.tile.batch.to(tl.int64) * rows.tokens + rows.tile.start + rows.first
-    return ptr + (token * rows.heads + rows.head) * SIZE + flash.rows(TILING) * (rows.heads * SIZE)
+    return (
+        ptr + (token * rows.heads + rows.head) * SIZE + tile_ops.rows(TILING) * (rows.heads * SIZE)
+    )
 
 
 @triton.jit
 def by_head(ptr: tl.tensor, rows: Rows, TILING: tl.constexpr) -> tl.tensor:
     """Point at the rows of a contiguous `[B,H,T]`."""
     head = rows.tile.batch.to(tl.int64) * rows.heads + rows.head
-    return ptr + (head * rows.tokens + rows.tile.start + rows.first) + flash.rows(TILING)
+    return ptr + (head * rows.tokens + rows.tile.start + rows.first) + tile_ops.rows(TILING)
 
 
 @triton.jit
 def fetch_input(x: View, rows: Rows, ratio: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
-    """`flash.fetch` from an input that has one head for every `ratio` of q's."""
-    token = rows.tile.start + rows.first + flash.rows(TILING)
+    """`tile_ops.fetch` from an input that has one head for every `ratio` of q's."""
+    token = rows.tile.start + rows.first + tile_ops.rows(TILING)
     pointers = row_pointers(x, rows.tile.batch, token, rows.head // ratio)
-    return flash.fetch(pointers, is_real(rows, TILING), TILING)
+    return tile_ops.fetch(pointers, is_real(rows, TILING), TILING)
 
 
 @triton.jit
 def fetch_result(ptr: tl.tensor, rows: Rows, TILING: tl.constexpr) -> tl.tensor:
-    return flash.fetch(by_token(ptr, rows, TILING.dim, TILING), is_real(rows, TILING), TILING)
+    return tile_ops.fetch(by_token(ptr, rows, TILING.dim, TILING), is_real(rows, TILING), TILING)
 
 
 @triton.jit
 def store_result(ptr: tl.tensor, rows: Rows, values: tl.tensor, TILING: tl.constexpr) -> None:
-    flash.store(by_token(ptr, rows, TILING.dim, TILING), is_real(rows, TILING), values, TILING)
+    tile_ops.store(by_token(ptr, rows, TILING.dim, TILING), is_real(rows, TILING), values, TILING)
 
 
 @triton.jit
@@ -81,11 +84,24 @@ def locate_padding(rows: Rows, TILING: tl.constexpr) -> tuple[Rows, tl.tensor]:
     """The rows in which this tile must zero any padding, and which of them are."""
     tile = rows.tile
     rows = Rows(tile, rows.head, tile.index * TILING.rows, rows.tokens, rows.heads)
-    positions = rows.first + flash.rows(TILING)
+    positions = rows.first + tile_ops.rows(TILING)
     return rows, (positions >= tile.length) & (positions < tile.extent)
 
 
 @triton.jit
 def zero_padding(ptr: tl.tensor, rows: Rows, TILING: tl.constexpr) -> None:
     rows, is_padding = locate_padding(rows, TILING)
-    flash.store(by_token(ptr, rows, TILING.dim, TILING), is_padding, flash.zeros(TILING), TILING)
+    tile_ops.store(
+        by_token(ptr, rows, TILING.dim, TILING), is_padding, tile_ops.zeros(TILING), TILING
+    )
+
+
+@triton.jit
+def position_at(start: tl.tensor, token: tl.tensor) -> tl.tensor:
+    """A token's position in the sequence that has this start."""
+    return token - start
+
+
+@triton.jit
+def place_of(rows: Rows) -> Place:
+    return Place(rows.head, rows.tile.start + rows.first, rows.tile.start, rows.tile.start)

@@ -6,13 +6,13 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from .._shared.flash import ring
-from .._shared.flash.registers import laid_out, product_layout
+from .._shared.tile_ops import smem
+from .._shared.tile_ops.registers import laid_out, product_layout
 
 
 @triton.jit
 def afresh(numbers: tl.tensor) -> tl.tensor:
-    """As in `flash.rows`: what follows from these is worked out anew, not kept in registers."""
+    """As in `tile_ops.rows`: what follows from these is worked out anew, not kept in registers."""
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [numbers], tl.int32, False, 1)
 
 
@@ -39,19 +39,19 @@ def diagonal_places(TILING: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor, total: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
-    """a·b in fp32, plus any `total`. Either side may come from `flash.hold`."""
+    """a·b in fp32, plus any `total`. Either side may come from `tile_ops.hold`."""
     if TILING.gluon:
         if isinstance(b, tl.tensor):
             # A narrow tile goes by columns: Triton 3.6's ptxas gets the narrower swizzles wrong.
             swizzle: tl.constexpr = gl.NVMMASharedLayout(128, 16, transposed=b.shape[1] < 64)
             b = gl.allocate_shared_memory(b.dtype, b.shape, swizzle, b)
-            ring.publish()
+            smem.fence()
         else:
             b = b.index(0)
         if total is None:
             layout: tl.constexpr = product_layout(b.shape[1], TILING.warps)
             total = gl.full([TILING.rows, b.shape[1]], 0, tl.float32, layout)
-        a = ring.as_operand(a, total) if isinstance(a, tl.tensor) else a.index(0)
+        a = smem.as_operand(a, total) if isinstance(a, tl.tensor) else a.index(0)
         return warpgroup_mma(a, b, total)
     else:
         return tl.dot(a, b, total)
@@ -75,7 +75,7 @@ def block_products(a: tl.tensor, b: tl.tensor, TILING: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def pair_products(a: tl.tensor, b: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
-    """a·bᵀ in fp32, for tiles from `flash.hold`."""
+    """a·bᵀ in fp32, for tiles from `tile_ops.hold`."""
     if TILING.gluon:
         layout: tl.constexpr = product_layout(TILING.rows, TILING.warps)
         total = gl.full([TILING.rows, TILING.rows], 0, tl.float32, layout)

@@ -1,6 +1,6 @@
 """The gradients of q, weights and k, given those of the chosen scores.
 
-With active = grad_scores where q·k > 0, else 0, as [slots, heads], and total = activeᵀ·k:
+With active = grad_scores times the activation's slope, as [slots, heads], and total = activeᵀ·k:
 
     grad_q = scale·weights·total     grad_weights = scale·q·total
     grad_k += scale·(active ∘ weights)·q
@@ -15,6 +15,7 @@ import tilelang.language as T
 import torch
 from torch import Tensor
 
+from .. import maths
 from .._shared.gathering import compiling as tools
 from .._shared.gathering import fragments, sweep
 from .._shared.gathering.compiling import dtype_name, packed, rows_packed
@@ -38,6 +39,7 @@ from .._shared.gathering.plan import make_plan
 from .._shared.gathering.shares import add_in_order, share_dtype
 from .._shared.runtime.sizes import ceil_div
 from . import config, dense
+from .activation import TILELANG_OPS
 
 _RESIDENT = 3  # programs on one of Hopper's multiprocessors
 
@@ -103,10 +105,10 @@ def backward_kernel(dtype: str, dim: int, heads: int, wgmma: bool, shares: str |
                     upstream[s] = grad_scores[T.int64(token), T.min(tile * TILE + s, sig.topk - 1)]
                 finish_copies()
 
-                # An ignored slot's key, and an absent head's query, are zeros, so never active.
+                # An ignored slot's key, and an absent head's query, are zeros, so they add nothing.
                 T.gemm(keys[0, :, :], queries, products, False, True, by_row, clear_accum=True)
                 for s, h in T.Parallel(TILE, heads):
-                    products[s, h] = T.Select(products[s, h] <= 0, 0.0, upstream[s])
+                    products[s, h] = maths.times_slope(upstream[s], products[s, h], TILELANG_OPS)
                     weighted[s, h] = products[s, h] * head_weights[h]
                 for s, h in T.Parallel(TILE, heads):
                     active[h, s] = products[s, h]
@@ -178,14 +180,14 @@ def backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Launch the backward. See `reference.backward`."""
-    ordered = torch.are_deterministic_algorithms_enabled()
+    deterministic = torch.are_deterministic_algorithms_enabled()
     (_, heads, dim), gpu, indices = q.shape, tools.gpu_of(q), rows_packed(indices)
     if config.is_short(q, len(k), indices.shape[1], gpu.wgmma):
         return dense.backward_of_slots(
             grad_scores, row_factor, q, weights, k, indices, key_ranges, scale
         )
     # On less than twice L2, the sort costs more than it saves.
-    if in_step := not ordered and sweep.sweeps(k, indices, margin=2):
+    if in_step := not deterministic and sweep.sweeps(k, indices, margin=2):
         indices, slots = sweep.sort_rows(indices, key_ranges, True)
         grad_scores = grad_scores.gather(1, slots)
     if q.dtype == torch.float16:  # a row's gradients are often too small for it, so scale them up
@@ -199,11 +201,17 @@ def backward(
     by_query = indices, plan, packed(grad_scores), packed(row_factor), grad_q, grad_weights
 
     def launch(part: slice, grad_k: Tensor) -> None:
-        options = dtype_name(q), dim, block, gpu.wgmma, dtype_name(grad_k) if ordered else None
+        options = (
+            dtype_name(q),
+            dim,
+            block,
+            gpu.wgmma,
+            dtype_name(grad_k) if deterministic else None,
+        )
         own = q[part], weights[part], k, *(x[part] for x in by_query)
         tools.build(backward_kernel, gpu, *options)(*own, grad_k, clock, wave, scale)
 
-    if ordered:
+    if deterministic:
         add_in_order(
             launch, sums, indices, key_ranges, ceil_div(heads, block), share_dtype(q), wave
         )

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .._shared.flash import Tiling
 from .._shared.runtime.card import architecture
 from .._shared.runtime.sizes import padded_dim, power_of_two
+from .._shared.tile_ops import Tiling
 
 SCRATCH_BYTES = 896 * 2**20  # for one slab of scores
 ORDERED_PROGRAMS = 1024  # of `dense_keys`: enough for uneven ones to even out
@@ -28,9 +28,17 @@ def tile_channels(dim: int, element_size: int) -> int:
 def score_config(row_bytes: int) -> ScoreConfig:
     """q and three key tiles fill half of Hopper's shared memory, so two programs take turns."""
     if architecture() != 90:  # these fit 99 KiB
-        return ScoreConfig(128, 64 if row_bytes <= 256 else 16, 4096, 4, 2)
+        return ScoreConfig(
+            columns=128,
+            key_block=64 if row_bytes <= 256 else 16,
+            keys_per_program=4096,
+            warps=4,
+            stages=2,
+        )
     return (
-        ScoreConfig(256, 64, 4096, 4, 3) if row_bytes <= 256 else ScoreConfig(128, 64, 4096, 4, 2)
+        ScoreConfig(columns=256, key_block=64, keys_per_program=4096, warps=4, stages=3)
+        if row_bytes <= 256
+        else ScoreConfig(columns=128, key_block=64, keys_per_program=4096, warps=4, stages=2)
     )
 
 
@@ -50,8 +58,8 @@ def dense_tiling(dim: int) -> Tiling:
     """For `dense_backward`. Its rows are the heads of a few queries, and its steps are keys."""
     width = padded_dim(dim)
     if architecture() == 90 and width <= 128:
-        return Tiling(128, 64, 8, 3, None, True, dim, width)
-    return Tiling(16, 32, 4, 2, None, False, dim, width)
+        return Tiling(rows=128, step=64, warps=8, stages=3, gluon=True, dim=dim, width=width)
+    return Tiling(rows=16, step=32, warps=4, stages=2, dim=dim, width=width)
 
 
 def ordered_keys(dim: int) -> int:

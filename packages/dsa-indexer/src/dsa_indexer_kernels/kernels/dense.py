@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared import flash
+from .._shared import tile_ops
 from .._shared.gathering.compiling import packed
 from .._shared.runtime.sizes import ceil_div, power_of_two
 from . import config
@@ -168,24 +168,21 @@ def _backward(
         tiling,
         q_ptr=q,
         weights_ptr=weights.float(),
-        k_desc=flash.describe(finite_k[None, :, None], tiling),
+        k_desc=tile_ops.describe(finite_k[None, :, None], tiling),
         ranges_ptr=key_ranges,
         pairs_ptr=pairs,
-        factor_ptr=factor,
-        key_factor_ptr=key_factor,
-        grad_q_ptr=grad_q,
-        grad_weights_ptr=grad_weights,
-        sums_ptr=sums,
+        factors=(factor, key_factor),
+        grads=(grad_q, grad_weights, sums),
         tokens=tokens,
         heads=heads,
         width=pairs.shape[1],
         scale=scale,
         HEADS=padded_heads,
     )
-    if tiling.ordered:
+    if tiling.split:
         grad_k = grad_k_in_order(pairs, key_factor, q, weights, finite_k, key_ranges, scale)
     else:
-        grad_k = flash.in_order(sums)[: len(k), :dim].contiguous()
+        grad_k = tile_ops.row_major(sums)[: len(k), :dim].contiguous()
     return grad_q, grad_weights, grad_k if key_peak is None else grad_k * key_peak[:, None]
 
 

@@ -2,7 +2,7 @@
 
 The maths is that of `backward`. A row here is one head of one query. One program owns two blocks of
 rows, streams the keys that their queries see, and adds to grad_k's sums once for each tile. On
-Hopper, one block's elementwise work runs under the other's products. An ordered tiling leaves
+Hopper, one block's elementwise work runs under the other's products. A split backward leaves
 grad_k to `dense_keys`.
 """
 
@@ -18,10 +18,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from .._shared import flash
-from .._shared.flash import ring
-from .._shared.flash.registers import product_layout
+from .._shared import tile_ops
+from .._shared.tile_ops import smem
+from .._shared.tile_ops.registers import product_layout
 from .._shared.triton_tools.addressing import load_tile
+from .._shared.triton_tools.scoring import OPS
+from .activation import IS_RELU, times_slope
 
 
 class Keys(NamedTuple):
@@ -42,7 +44,7 @@ def _own(
     block: tl.tensor, tokens: tl.tensor, heads: tl.tensor, HEADS: tl.constexpr, TILING: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """A block's queries, its rows of `[T·H]`, and which of them exist."""
-    row = block * TILING.rows + flash.rows(TILING)
+    row = block * TILING.rows + tile_ops.rows(TILING)
     token, head = row // HEADS, row % HEADS
     return token, token.to(tl.int64) * heads + head, (token < tokens) & (head < heads)
 
@@ -68,11 +70,11 @@ def _in_triton(
     for step in range(keys.steps):
         first = keys.first + step * TILING.step
         k = load_tile(keys.desc, 0, 0, first, 0)  # [keys, width]
-        active = tl.where(tl.dot(queries, k.T) > 0, tl.load(pair_ptrs + first), 0.0).to(k.dtype)
+        active = times_slope(tl.load(pair_ptrs + first), tl.dot(queries, k.T), OPS).to(k.dtype)
         total = tl.dot(active, k, total)  # [rows, width]
-        if not TILING.ordered:
+        if not TILING.split:
             grad_k = tl.dot(active.T, gains) * keys.scale
-            flash.add_to_sums(keys.sums_ptr + first.to(tl.int64) * TILING.width, grad_k, TILING)
+            tile_ops.add_to_sums(keys.sums_ptr + first.to(tl.int64) * TILING.width, grad_k, TILING)
     return total.reshape(2, TILING.rows, TILING.width).permute(1, 2, 0).split()
 
 
@@ -87,7 +89,7 @@ def _fill(
     stage, wanted = step % TILING.stages, step < keys.steps
     mbarrier.expect(filled.index(stage), keys.desc.block_type.nbytes, wanted)
     at = 0, 0, keys.first + step * TILING.step
-    ring.start_tile((keys.desc,), at, filled.index(stage), (tiles,), stage, wanted)
+    smem.start_tile((keys.desc,), at, filled.index(stage), (tiles,), stage, wanted)
 
 
 @gluon.jit
@@ -109,17 +111,20 @@ def _load_pairs(
 
 
 @gluon.jit
-def _where_positive(products: tl.tensor, values: tl.tensor, total: tl.tensor) -> tl.tensor:
-    """`where(products > 0, values, 0)`, two at a time, as an operand. bf16 keeps fp32's sign."""
-    kept = gl.inline_asm_elementwise(
-        "{ .reg .b32 x, zero; mov.b32 zero, 0; cvt.rn.bf16x2.f32 x, $2, $1;"
-        "set.gt.u32.bf16x2 x, x, zero; and.b32 $0, x, $3; }",
-        "=r,r,r,r",
-        [products, values],
-        dtype=values.dtype,
-        is_pure=True,
-        pack=2,
-    )
+def _active(products: tl.tensor, values: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """`times_slope`, as an operand. ReLU takes two at a time, since bf16 keeps fp32's sign."""
+    if IS_RELU:
+        kept = gl.inline_asm_elementwise(
+            "{ .reg .b32 x, zero; mov.b32 zero, 0; cvt.rn.bf16x2.f32 x, $2, $1;"
+            "set.gt.u32.bf16x2 x, x, zero; and.b32 $0, x, $3; }",
+            "=r,r,r,r",
+            [products, values],
+            dtype=values.dtype,
+            is_pure=True,
+            pack=2,
+        )
+    else:
+        kept = times_slope(values, products, OPS).to(values.dtype)
     return gl.convert_layout(kept, gl.DotOperandLayout(0, total.type.layout, k_width=2))
 
 
@@ -134,38 +139,41 @@ def _in_gluon(
 ) -> tuple[tl.tensor, tl.tensor]:
     pairs: tl.constexpr = product_layout(TILING.step, TILING.warps)
     by_key: tl.constexpr = product_layout(TILING.width, TILING.warps, 2)
-    tiles, filled = ring.allocate(keys.desc, TILING), ring.open_barriers(TILING)
+    tiles, filled = smem.allocate(keys.desc, TILING), smem.open_barriers(TILING)
     for early in gl.static_range(tl.constexpr(TILING.stages - 1)):
         _fill(tiles, filled, keys, early, TILING)
-    all_q, all_weighted = [ring.own(x) for x in q], [ring.own(x) for x in weighted]
+    all_q, all_weighted = [smem.buffer_of(x) for x in q], [smem.buffer_of(x) for x in weighted]
     dtype: tl.constexpr = keys.desc.dtype
     exchanges = (
-        ring.room(TILING.rows, TILING.step, dtype),
-        ring.room(TILING.rows, TILING.step, dtype),
+        smem.buffer(TILING.rows, TILING.step, dtype),
+        smem.buffer(TILING.rows, TILING.step, dtype),
     )
     upper_pairs = _load_pairs(keys, block, keys.first, HEADS, TILING)
     lower_pairs = _load_pairs(keys, block + 1, keys.first, HEADS, TILING)
-    ring.publish()
+    smem.fence()
 
-    upper, lower = flash.zeros(TILING), flash.zeros(TILING)  # the blocks' totals, [rows, width]
+    upper, lower = (
+        tile_ops.zeros(TILING),
+        tile_ops.zeros(TILING),
+    )  # the blocks' totals, [rows, width]
     for step in range(keys.steps):
         first, stage = keys.first + step * TILING.step, step % TILING.stages
-        zero = ring.hidden_zero(first)
+        zero = smem.hidden_zero(first)
         mbarrier.wait(filled.index(stage), step // TILING.stages & 1)
-        k = ring.tile_in(tiles, stage)  # [keys, width]
-        upper_products = ring.start_product((all_q[0].index(zero),), (k,), pairs)  # [rows, keys]
-        lower_products = ring.start_product((all_q[1].index(zero),), (k,), pairs)
-        upper_active = _where_positive(warpgroup_mma_wait(1, [upper_products]), upper_pairs, upper)
+        k = smem.tile_in(tiles, stage)  # [keys, width]
+        upper_products = smem.start_product((all_q[0].index(zero),), (k,), pairs)  # [rows, keys]
+        lower_products = smem.start_product((all_q[1].index(zero),), (k,), pairs)
+        upper_active = _active(warpgroup_mma_wait(1, [upper_products]), upper_pairs, upper)
         upper = warpgroup_mma(upper_active, k, upper, is_async=True)
-        exchanged = [room.index(zero) for room in exchanges]
-        ring.barrier()  # the last step is over in both warp groups
+        exchanged = [buffer.index(zero) for buffer in exchanges]
+        smem.barrier()  # the last step is over in both warp groups
         _fill(tiles, filled, keys, step + TILING.stages - 1, TILING)
-        if not TILING.ordered:
+        if not TILING.split:
             exchanged[0].store(upper_active)
-        lower_active = _where_positive(warpgroup_mma_wait(1, [lower_products]), lower_pairs, lower)
-        if not TILING.ordered:
+        lower_active = _active(warpgroup_mma_wait(1, [lower_products]), lower_pairs, lower)
+        if not TILING.split:
             exchanged[1].store(lower_active)
-            ring.publish()
+            smem.fence()
             grad_k = gl.full([TILING.step, TILING.width], 0, tl.float32, by_key)
             for i in gl.static_range(2):
                 by_row, gains = exchanged[i].permute([1, 0]), all_weighted[i].index(zero)
@@ -173,29 +181,26 @@ def _in_gluon(
         lower = warpgroup_mma(lower_active, k, lower, is_async=True)
         upper_pairs = _load_pairs(keys, block, first + TILING.step, HEADS, TILING)
         lower_pairs = _load_pairs(keys, block + 1, first + TILING.step, HEADS, TILING)
-        if TILING.ordered:
+        if TILING.split:
             upper, upper_active = warpgroup_mma_wait(1, [upper, upper_active])
         else:
             grad_k, upper, upper_active = warpgroup_mma_wait(1, [grad_k, upper, upper_active])
             sums_ptr = keys.sums_ptr + first.to(tl.int64) * TILING.width
-            flash.add_to_sums(sums_ptr, grad_k * keys.scale, TILING)
+            tile_ops.add_to_sums(sums_ptr, grad_k * keys.scale, TILING)
         lower, lower_active = warpgroup_mma_wait(0, [lower, lower_active])
-    ring.close_barriers(filled, TILING)
+    smem.close_barriers(filled, TILING)
     return upper, lower
 
 
-@flash.Kernel
+@tile_ops.Kernel
 def dense_backward_kernel(
     q_ptr: tl.tensor,
     weights_ptr: tl.tensor,
     k_desc: tl.tensor_descriptor,
     ranges_ptr: tl.tensor,
     pairs_ptr: tl.tensor,
-    factor_ptr: tl.tensor,
-    key_factor_ptr: tl.tensor,  # the rows' factors for grad_k
-    grad_q_ptr: tl.tensor,
-    grad_weights_ptr: tl.tensor,
-    sums_ptr: tl.tensor,
+    factors: tl.tuple,  # pointers to the rows' factors, and to those for grad_k
+    grads: tl.tuple,  # pointers
     tokens: tl.int32,
     heads: tl.int32,
     width: tl.int32,
@@ -203,6 +208,8 @@ def dense_backward_kernel(
     HEADS: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
+    factor_ptr, key_factor_ptr = factors
+    grad_q_ptr, grad_weights_ptr, sums_ptr = grads
     block = 2 * (tl.num_programs(0) - 1 - tl.program_id(0))  # the longest rows start first
     q: tl.tuple = ()
     weighted: tl.tuple = ()
@@ -214,10 +221,10 @@ def dense_backward_kernel(
         real &= starts < ends
         start = tl.minimum(start, tl.min(tl.where(real, starts, width)))
         end = tl.maximum(end, tl.max(tl.where(real, ends, 0)))
-        tile = flash.arrive(flash.fetch(q_ptr + row * TILING.dim, real, TILING), TILING)
+        tile = tile_ops.arrive(tile_ops.fetch(q_ptr + row * TILING.dim, real, TILING), TILING)
         gain = tl.load(weights_ptr + row, real, 0.0) * tl.load(key_factor_ptr + token, real, 0.0)
-        q += (flash.finite(tile),)
-        weighted += (flash.finite((tile * gain[:, None]).to(tile.dtype)),)
+        q += (tile_ops.finite(tile),)
+        weighted += (tile_ops.finite((tile * gain[:, None]).to(tile.dtype)),)
 
     start &= -TILING.step
     steps = tl.cdiv(tl.maximum(end - start, 0), TILING.step)
@@ -231,7 +238,9 @@ def dense_backward_kernel(
         token, row, real = _own(block + i, tokens, heads, HEADS, TILING)
         # A query with no keys has a factor of 0. It may be padding, and hold NaN.
         factor = scale * tl.load(factor_ptr + token, real, 0.0)
-        tile = flash.arrive(flash.fetch(q_ptr + row * TILING.dim, factor != 0, TILING), TILING)
+        tile = tile_ops.arrive(
+            tile_ops.fetch(q_ptr + row * TILING.dim, factor != 0, TILING), TILING
+        )
         tl.store(grad_weights_ptr + row, tl.sum(totals[i] * tile, 1) * factor, real)
         gain = tl.load(weights_ptr + row, factor != 0, 0.0) * factor
-        flash.store(grad_q_ptr + row * TILING.dim, real, totals[i] * gain[:, None], TILING)
+        tile_ops.store(grad_q_ptr + row * TILING.dim, real, totals[i] * gain[:, None], TILING)

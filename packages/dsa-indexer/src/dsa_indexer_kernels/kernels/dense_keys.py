@@ -9,10 +9,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared.flash import finite
 from .._shared.runtime.sizes import ceil_div, power_of_two
+from .._shared.tile_ops import finite
 from .._shared.triton_tools.addressing import load_rows, store_rows
+from .._shared.triton_tools.scoring import OPS
 from . import config
+from .activation import times_slope
 
 
 @triton.jit(do_not_specialize=["keys", "heads", "width", "parts"])
@@ -42,7 +44,7 @@ def dense_keys_kernel(
         # A pair that does not count multiplies its query by zero, which would spread a NaN.
         q = finite(load_rows(q_ptr + (token * heads + head) * DIM, gain != 0, DIM))  # [HEADS, D]
         pairs = tl.load(pairs_ptr + token * width + key, key < keys, 0.0)
-        active = tl.where(tl.dot(k, q.T) > 0, pairs[:, None] * gain[None, :], 0.0)  # [KEYS, HEADS]
+        active = times_slope(pairs[:, None] * gain[None, :], tl.dot(k, q.T), OPS)  # [KEYS, HEADS]
         total = tl.dot(active.to(k.dtype), q, total)
     store_rows(parts_ptr + (part.to(tl.int64) * keys + key) * DIM, key < keys, total, DIM)
 

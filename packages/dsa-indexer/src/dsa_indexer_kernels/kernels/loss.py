@@ -11,6 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shared.gathering.compiling import packed, rows_packed
+from .._shared.triton_tools.scoring import OPS
+from .activation import activation
 from .config import power_of_two, tile_channels
 
 _UNDERFLOW = tl.constexpr(1e-30)  # well above where fp32 starts to lose a probability's digits
@@ -32,15 +34,11 @@ def _slots(
 
 @triton.jit(do_not_specialize=["heads", "topk", "index_stride"])
 def loss_kernel(
-    q_ptr: tl.tensor,
-    weights_ptr: tl.tensor,
-    k_ptr: tl.tensor,
+    inputs: tl.tuple,  # pointers
     indices_ptr: tl.tensor,
     ranges_ptr: tl.tensor,
-    target_ptr: tl.tensor,
-    probs_ptr: tl.tensor,
-    loss_ptr: tl.tensor,
-    grad_scores_ptr: tl.tensor,
+    given: tl.tuple,  # pointers. The second may be None
+    results: tl.tuple,  # pointers
     heads: tl.tensor,
     topk: tl.tensor,
     index_stride: tl.tensor,
@@ -51,6 +49,9 @@ def loss_kernel(
     KEYS: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
+    target_ptr, probs_ptr = given
+    loss_ptr, grad_scores_ptr = results
+    q_ptr, weights_ptr, k_ptr = inputs
     token = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)
     start = tl.load(ranges_ptr + 2 * token)
     visible = tl.load(ranges_ptr + 2 * token + 1) - start
@@ -79,7 +80,7 @@ def loss_kernel(
             tile, index, chosen = _slots(indices_ptr, first, topk, visible, KEYS)
             k_ptrs = k_ptr + (start.to(tl.int64) + index)[:, None] * DIM + channels
             k = tl.load(k_ptrs, chosen[:, None] & (channels < DIM), 0.0)  # [KEYS, D]
-            products = tl.maximum(tl.dot(k, q), 0.0, propagate_nan=tl.PropagateNan.ALL)
+            products = activation(tl.dot(k, q), OPS)
             tl.store(row_ptr + tile, tl.sum(products * weights[None, :], 1) * scale, tile < topk)
     tl.debug_barrier()
 
@@ -115,15 +116,11 @@ def kl_loss(
     (tokens, heads, dim), indices = q.shape, rows_packed(indices)
     loss, grad_scores = (q.new_empty(s, dtype=torch.float32) for s in (tokens, indices.shape))
     loss_kernel[(tokens,)](
-        q_ptr=packed(q),
-        weights_ptr=packed(weights),
-        k_ptr=packed(k),
+        inputs=(packed(q), packed(weights), packed(k)),
         indices_ptr=indices,
         ranges_ptr=packed(key_ranges),
-        target_ptr=packed(target),
-        probs_ptr=None if probs is None else packed(probs),
-        loss_ptr=loss,
-        grad_scores_ptr=grad_scores,
+        given=(packed(target), None if probs is None else packed(probs)),
+        results=(loss, grad_scores),
         heads=heads,
         topk=indices.shape[1],
         index_stride=indices.stride(0),

@@ -15,6 +15,8 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .._shared.runtime.sizes import ceil_div
 from .._shared.triton_tools.fp8 import as_supported, for_product
+from .._shared.triton_tools.scoring import OPS
+from .activation import activation
 from .config import power_of_two, score_config, tile_channels
 
 
@@ -36,11 +38,9 @@ def _store_as_held(pointers: tl.tensor, values: tl.tensor, mask: tl.tensor) -> N
 
 @triton.jit(do_not_specialize=["first_token", "end_token", "heads", "width", "runs"])
 def score_kernel(
-    q_ptr: tl.tensor,
-    weights_ptr: tl.tensor,
+    queries: tl.tuple,  # pointers
     k_desc: tl.tensor_descriptor,
     k_scale_ptr: tl.tensor,
-    ranges_ptr: tl.tensor,
     scores_ptr: tl.tensor,
     first_token: tl.tensor,
     end_token: tl.tensor,
@@ -53,6 +53,7 @@ def score_kernel(
     QUERIES: tl.constexpr,
     RUN: tl.constexpr,
 ) -> None:
+    q_ptr, weights_ptr, ranges_ptr = queries
     KEYS: tl.constexpr = k_desc.block_shape[0]
     program = tl.num_programs(0) - 1 - tl.program_id(0)  # the longest rows start first
     group = first_token + program // runs * QUERIES
@@ -77,7 +78,7 @@ def score_kernel(
 
     for key in range(first_key, tl.minimum(first_key + RUN, last_key), KEYS):
         products = tl.dot(for_product(k_desc.load([key, 0])), q)  # [KEYS, columns]
-        terms = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * weights[None, :]
+        terms = activation(products, OPS) * weights[None, :]
         scores = tl.sum(tl.sum(terms.reshape(KEYS, HEADS // 2, QUERIES, 2), 1), 2)
         keys = key + tl.arange(0, KEYS)[:, None]
         if k_scale_ptr is not None:
@@ -108,11 +109,9 @@ def score(
     queries = config.columns // padded_heads
     runs = ceil_div(k.shape[0], config.keys_per_program)
     score_kernel[(ceil_div(len(slab), queries) * runs,)](
-        q_ptr=q,
-        weights_ptr=weights,
+        queries=(q, weights, key_ranges),
         k_desc=TensorDescriptor(k, list(k.shape), [dim, 1], [config.key_block, channels]),
         k_scale_ptr=k_scale,
-        ranges_ptr=key_ranges,
         scores_ptr=scores,
         first_token=slab.start,
         end_token=slab.stop,

@@ -6,11 +6,14 @@ use, so that the CPU path needs no Triton or TileLang.
 
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.library import custom_op
 
+from .. import maths
 from .._shared.checks import precise_dtype
 from .._shared.runtime.dispatch import namespace_of, running_on, runs_triton
+from .._shared.scoring import Scoring
 from . import reference
 
 _NAMESPACE = namespace_of(__name__)
@@ -36,9 +39,18 @@ def decode(
     dim_v: int,
     scale: float,
     num_splits: int | None,
+    parameters: list[float] | None = None,
+    indices: Tensor | None = None,
+    lengths: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """See `reference.decode`."""
-    arguments = q, cache, slots, sink, dim_v, scale, num_splits
+    scoring = Scoring.of(maths, scale, q.shape[1], parameters)
+    positions = None
+    if not scoring.is_plain:
+        if indices is None or lengths is None:
+            raise ValueError("maths.py is edited, so decoding needs indices and lengths")
+        positions = torch.cat([indices, lengths[:, None] - 1], 1)
+    arguments = q, cache, slots, sink, dim_v, scoring, num_splits, positions
     with running_on(q):
         if not (runs_triton(q) and cache.numel() and slots.numel()):
             return reference.decode(*arguments)
@@ -49,5 +61,5 @@ def decode(
 
 @decode.register_fake
 def _decode_shapes(q: Tensor, *others: Any) -> tuple[Tensor, Tensor]:
-    _cache, _slots, _sink, dim_v, _scale, _num_splits = others
+    _cache, _slots, _sink, dim_v, *_ = others
     return q.new_empty(*q.shape[:2], dim_v), q.new_empty(q.shape[:2], dtype=precise_dtype(q.dtype))

@@ -1,12 +1,16 @@
 """The public functions: they check their arguments, then call the operators of `library`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from .. import maths
 from .._shared import checks
 from .._shared.runtime.sharding import over_heads
+from .._shared.scoring import pack_parameters
 from .._shared.tangents import refuse_tangents
-from ..ops import MAX_DIM
+from ..absorbed.ops import MAX_DIM
 from . import library
 from .reference import ROTARY, ROW_BYTES, VALUES
 
@@ -51,11 +55,14 @@ def sparse_mla_decode(
     q: Tensor,
     cache: Tensor,
     slots: Tensor,
+    indices: Tensor | None = None,
+    lengths: Tensor | None = None,
     *,
     dim_v: int = 512,
     sm_scale: float | None = None,
     sink: Tensor | None = None,
     num_splits: int | None = None,
+    **parameters: Any,
 ) -> tuple[Tensor, Tensor]:
     """`sparse_mla` for a few queries, on the chosen slots of a paged cache.
 
@@ -67,7 +74,9 @@ def sparse_mla_decode(
             anything.
         slots: `[T,K]`. One that is negative or past the cache is ignored, and one that is repeated
             counts twice.
-        dim_v, sm_scale, sink: As for `sparse_mla`. On CUDA, `dim_v` is at most 512.
+        indices, lengths: `[T,K]` and `[T]`, as `indexer_topk_decode` gave and took them. Slots do
+            not tell the keys' positions, so a fork that has edited `maths.py` needs these.
+        dim_v, sm_scale, sink, **parameters: As for `sparse_mla`. On CUDA, `dim_v` is at most 512.
         num_splits: The programs that share a query's keys, of which at most 32 are used. By default
             they are as many as fill the card. With a given number, or under deterministic
             algorithms, a query's result does not depend on the rest of its batch.
@@ -84,6 +93,12 @@ def sparse_mla_decode(
     refuse_tangents(cache=cache)
     checks.check_dtype("cache, for this q,", cache, (q.dtype, torch.uint8))
     slots = checks.prepare_index_tensor("slots", slots, "T K", cache, T=q.shape[0])
+    if indices is not None:
+        indices = checks.prepare_index_tensor(
+            "indices", indices, "T K", cache, T=q.shape[0], K=slots.shape[1]
+        )
+    if lengths is not None:
+        lengths = checks.prepare_index_tensor("lengths", lengths, "T", cache, T=q.shape[0])
     dim_v = checks.check_integer("dim_v", dim_v, least=1)
     if dim_v > q.shape[2] or (q.is_cuda and (dim_v % 8 or dim_v > VALUES)):
         raise ValueError(
@@ -95,4 +110,5 @@ def sparse_mla_decode(
     if num_splits is not None:
         num_splits = checks.check_integer("num_splits", num_splits, least=1)
     q, scale = checks.with_positive_scale(q, checks.resolve_scale("sm_scale", sm_scale, q.shape[2]))
-    return library.decode(q, cache, slots, sink, dim_v, scale, num_splits)
+    options = dim_v, scale, num_splits, pack_parameters(maths, parameters)
+    return library.decode(q, cache, slots, sink, *options, indices, lengths)

@@ -7,12 +7,14 @@ Scales are written as powers of two, because FlashMLA on Blackwell reads only th
 import math
 
 import torch
+import torch.nn.functional as F
 from einops import einsum
 from torch import Tensor
 
 from .._shared.checks import precise_dtype
 from .._shared.references.fp8 import E4M3_MAX, up_to_power_of_two
-from ..reference import softmax_with_sink
+from .._shared.scoring import Scoring
+from ..softmax import pairs, softmax_with_sink
 
 VALUES, SCALED_TOGETHER, ROTARY = 512, 128, 64
 SCALES_AT = VALUES
@@ -56,14 +58,27 @@ def write(cache: Tensor, kv: Tensor, slots: Tensor) -> None:
 
 
 def gathered_attention(
-    q: Tensor, cache: Tensor, slots: Tensor, sink: Tensor | None, dim_v: int, scale: float
+    q: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    sink: Tensor | None,
+    dim_v: int,
+    scoring: Scoring,
+    positions: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """The definition of `out` and `lse`, in q's dtype."""
+    """The definition of `out` and `lse`, in q's dtype.
+
+    `positions` `[T,K+1]` has the keys', and then the query's. Plain maths needs none.
+    """
+    positions = F.pad(slots, (0, 1)) if positions is None else positions
+    where = pairs(scoring, q.shape[1], positions[:, -1] + 1, positions[:, :-1])
     valid, at = _locate(cache, slots)
     chosen = cache[at]
     kv = q.new_zeros(*slots.shape, q.shape[2])
     kv[valid] = unpack(chosen, q.dtype) if cache.dtype == torch.uint8 else chosen.to(q.dtype)
-    scores = (scale * einsum(q, kv, "t h d, t s d -> t h s")).to(precise_dtype(q.dtype))
+    scores = scoring.scores(einsum(q, kv, "t h d, t s d -> t h s"), where).to(
+        precise_dtype(q.dtype)
+    )
     sink = scores.new_full(q.shape[1:2], -math.inf) if sink is None else sink
     p, lse = softmax_with_sink(scores.masked_fill(~valid[:, None], -math.inf), sink)
     return einsum(p.to(q.dtype), kv[..., :dim_v], "t h s, t s d -> t h d"), lse
@@ -75,8 +90,9 @@ def decode(
     slots: Tensor,
     sink: Tensor | None,
     dim_v: int,
-    scale: float,
+    scoring: Scoring,
     num_splits: int | None,
+    positions: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`gathered_attention` in fp32 or better, a chunk of queries at a time. It makes no splits."""
     precise = precise_dtype(q.dtype)
@@ -84,5 +100,6 @@ def decode(
     size = max(1, _CHUNK_ELEMENTS // max(1, slots.shape[1] * sum(q.shape[1:])))
     for chunk in (slice(first, first + size) for first in range(0, len(q), size)):
         inputs = q[chunk].to(precise), cache, slots[chunk]
-        out[chunk], lse[chunk] = gathered_attention(*inputs, sink, dim_v, scale)
+        own = None if positions is None else positions[chunk]
+        out[chunk], lse[chunk] = gathered_attention(*inputs, sink, dim_v, scoring, own)
     return out, lse

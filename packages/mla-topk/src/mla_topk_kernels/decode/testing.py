@@ -5,8 +5,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import maths
 from .._shared.accuracy import assert_accurate
 from .._shared.dev.testing import nan_filled_buffers
+from .._shared.scoring import Scoring
 from . import reference
 from .ops import sparse_mla_decode
 
@@ -15,6 +17,8 @@ class Inputs(NamedTuple):
     q: Tensor
     cache: Tensor
     slots: Tensor
+    indices: Tensor
+    lengths: Tensor
 
 
 def make_inputs(
@@ -35,15 +39,17 @@ def make_inputs(
     rows = reference.pack(kv) if fp8 else kv
     rows[:page_size] = 255 if fp8 else torch.nan
     slots = torch.rand(tokens, len(kv) - page_size, device=device).argsort()[:, :topk] + page_size
-    return Inputs(q, rows.unflatten(0, (-1, page_size)), slots.int())
+    lengths = len(kv) + torch.arange(tokens, device=device)
+    return Inputs(q, rows.unflatten(0, (-1, page_size)), slots.int(), slots.clone(), lengths)
 
 
 def assert_matches_definition(x: Inputs, **options: Any) -> tuple[Tensor, Tensor]:
     """Hold `out` and `lse` to the accuracy rule, and return them."""
     with nan_filled_buffers():
         results = sparse_mla_decode(*x, **options)
-    scale = options.get("sm_scale", x.q.shape[2] ** -0.5)
-    others = x.cache, x.slots, options.get("sink"), options.get("dim_v", 512), scale
+    scoring = Scoring.of(maths, options.get("sm_scale", x.q.shape[2] ** -0.5), x.q.shape[1])
+    positions = torch.cat([x.indices, x.lengths[:, None] - 1], 1)
+    others = x.cache, x.slots, options.get("sink"), options.get("dim_v", 512), scoring, positions
     exact, baseline = (reference.gathered_attention(q, *others) for q in (x.q.double(), x.q))
     for name, result, ref, low in zip(("out", "lse"), results, exact, baseline, strict=True):
         assert_accurate(result, ref, low, name)

@@ -9,10 +9,12 @@ from typing import Any
 from torch import Tensor
 from torch.library import custom_op
 
+from .. import maths
 from .._shared.checks import precise_dtype
 from .._shared.runtime.dispatch import for_each_input, namespace_of, running_on, runs_triton
+from .._shared.scoring import Scoring
 from .._shared.tangents import refuse_tangents
-from ..reference import sink_gradient
+from ..softmax import sink_gradient
 from . import reference
 
 _NAMESPACE = namespace_of(__name__)
@@ -31,9 +33,11 @@ def forward(
     key_ranges: Tensor,
     sink: Tensor | None,
     scale: float,
+    parameters: list[float] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """See `reference.forward`."""
-    arguments = q, k, v, indices, key_ranges, sink, scale
+    scoring = Scoring.of(maths, scale, q.shape[1], parameters)
+    arguments = q, k, v, indices, key_ranges, sink, scoring
     with running_on(q):
         if not _has_work(q, k, indices):
             return reference.forward(*arguments)
@@ -54,9 +58,11 @@ def backward(
     out: Tensor,
     lse: Tensor,
     scale: float,
+    parameters: list[float] | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """See `reference.backward`."""
-    arguments = grad_out, grad_lse, q, k, v, indices, key_ranges, out, lse, scale
+    scoring = Scoring.of(maths, scale, q.shape[1], parameters)
+    arguments = grad_out, grad_lse, q, k, v, indices, key_ranges, out, lse, scoring
     with running_on(q):
         if not _has_work(q, k, indices):
             return reference.backward(*arguments)
@@ -74,9 +80,11 @@ def target(
     lse: Tensor,
     scale: float,
     normalize: bool,
+    parameters: list[float] | None = None,
 ) -> Tensor:
     """See `reference.target`."""
-    arguments = q, k, indices, key_ranges, lse, scale, normalize
+    scoring = Scoring.of(maths, scale, q.shape[1], parameters)
+    arguments = q, k, indices, key_ranges, lse, scoring, normalize
     with running_on(q):
         if not _has_work(q, k, indices):
             return reference.target(*arguments)
@@ -105,14 +113,14 @@ def _target_shapes(q: Tensor, k: Tensor, indices: Tensor | None, *others: Any) -
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    *tensors, sink, ctx.scale = inputs
+    *tensors, sink, ctx.scale, ctx.parameters = inputs
     ctx.save_for_backward(*tensors, *output, sink)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor, grad_lse: Tensor) -> tuple[Tensor | None, ...]:
     refuse_tangents(grad_out=grad_out, grad_lse=grad_lse)
     *saved, lse, sink = ctx.saved_tensors
-    *grads, delta = backward(grad_out, grad_lse, *saved, lse, ctx.scale)
+    *grads, delta = backward(grad_out, grad_lse, *saved, lse, ctx.scale, ctx.parameters)
     grad_sink = None if sink is None else sink_gradient(sink, lse, delta)
     return for_each_input(ctx, [*grads, None, None, grad_sink])
 

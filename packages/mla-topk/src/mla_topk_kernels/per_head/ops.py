@@ -1,12 +1,16 @@
 """The public functions: they check their arguments, then call the operators of `library`."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from .. import maths
 from .._shared import checks
 from .._shared.offsets import prepare_key_ranges, prepare_slots
 from .._shared.runtime.sharding import SUMMED, is_dtensor, over_heads
-from ..reference import normalized
+from .._shared.scoring import pack_parameters
+from ..softmax import normalized
 from . import library
 
 
@@ -28,6 +32,7 @@ def topk_attn(
     sm_scale: float | None = None,
     key_ranges: Tensor | None = None,
     sink: Tensor | None = None,
+    **parameters: Any,
 ) -> tuple[Tensor, Tensor]:
     """Attend to each query's chosen keys. All of a query's heads share the choice.
 
@@ -42,7 +47,7 @@ def topk_attn(
         k: `[S,Hkv,D]`.
         v: `[S,Hkv,Dv]`, with the same limits on Dv.
         indices: `[T,K]`, as for `sparse_mla`, or None for every visible key.
-        offsets, sm_scale, key_ranges, sink: As for `sparse_mla`.
+        offsets, sm_scale, key_ranges, sink, **parameters: As for `sparse_mla`.
 
     Returns:
         `out` `[T,H,Dv]`, and `lse` `[T,H]` in fp32 (fp64 for fp64 inputs) and natural log. A row
@@ -61,7 +66,9 @@ def topk_attn(
     if sink is not None:
         sink = checks.to_precise_dtype("sink", sink, "H", q, H=q.shape[1])
     ranges = prepare_key_ranges(q.shape[0], k.shape[0], q.device, offsets, key_ranges)
-    return library.forward(q, k, v, indices, ranges, sink, scale)
+    return library.forward(
+        q, k, v, indices, ranges, sink, scale, pack_parameters(maths, parameters)
+    )
 
 
 @over_heads(SUMMED, q=1, k=1, lse=1)
@@ -75,6 +82,7 @@ def _target(
     key_ranges: Tensor | None,
     sm_scale: float | None,
     normalize: bool,
+    **parameters: Any,
 ) -> Tensor:
     _check_heads(q, k)
     lse = checks.to_precise_dtype("lse", lse, "T H", q, T=q.shape[0], H=q.shape[1])
@@ -83,7 +91,8 @@ def _target(
     ranges = prepare_key_ranges(q.shape[0], k.shape[0], q.device, offsets, key_ranges)
     q, k = checks.to_working_dtype(q=q[queries], k=k)
     q, scale = checks.with_positive_scale(q, checks.resolve_scale("sm_scale", sm_scale, q.shape[2]))
-    return library.target(q, k, indices, ranges[queries], lse[queries], scale, normalize)
+    options = scale, normalize, pack_parameters(maths, parameters)
+    return library.target(q, k, indices, ranges[queries], lse[queries], *options)
 
 
 @torch.no_grad()
@@ -98,14 +107,15 @@ def topk_attn_target(
     sm_scale: float | None = None,
     key_ranges: Tensor | None = None,
     normalize: bool = True,
+    **parameters: Any,
 ) -> Tensor:
     """What the indexer learns from: each slot's attention probability, summed over heads.
 
         target_s = Σ_h exp(scale·q_h·k_sg - lse_h)
 
     Args:
-        q, k, indices, offsets, sm_scale, key_ranges: As for `topk_attn`. Each slot of a
-            repeated index gets that key's probability.
+        q, k, indices, offsets, sm_scale, key_ranges, **parameters: As for `topk_attn`. Each slot
+            of a repeated index gets that key's probability.
         lse: `[T,H]` in natural log. A head whose lse is infinite adds nothing.
         queries: The n queries wanted, such as `slice(0, 1024)`. Defaults to all T.
         normalize: Divide each row by its sum. Turn it off to all-reduce over heads first;
@@ -120,5 +130,5 @@ def topk_attn_target(
         raise TypeError(f"queries must be a slice or None, got {type(queries).__name__}")
     inputs = q, k, indices, lse, offsets, queries, key_ranges, sm_scale
     if normalize and is_dtensor(q):
-        return normalized(_target(*inputs, False))
-    return _target(*inputs, bool(normalize))
+        return normalized(_target(*inputs, False, **parameters))
+    return _target(*inputs, bool(normalize), **parameters)

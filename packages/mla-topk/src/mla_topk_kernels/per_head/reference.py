@@ -14,10 +14,13 @@ from torch import Tensor
 
 from .._shared.checks import precise_dtype
 from .._shared.offsets import key_rows
-from ..reference import (
-    chosen_keys,
+from .._shared.scoring import Pair, Scoring
+from ..softmax import (
+    all_pairs,
+    masked_scores,
     normalized,
     own_probabilities,
+    pairs,
     probabilities,
     refuse_repeats,
     softmax_with_sink,
@@ -40,33 +43,47 @@ def _weighted_sum(p: Tensor, v: Tensor) -> Tensor:
     return _by_group("tgms,sgd->tgmd", p, v)
 
 
-def _masked_scores(q: Tensor, k: Tensor, rows: Tensor, scale: float) -> Tensor:
-    """`[T,H,S]`, with -inf for the keys that a query did not choose."""
-    scores = (scale * _products(q, k)).to(precise_dtype(q.dtype))
-    return scores.masked_fill(~chosen_keys(rows, len(k))[:, None], -math.inf)
-
-
 def masked_attention(
-    q: Tensor, k: Tensor, v: Tensor, rows: Tensor, sink: Tensor, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    rows: Tensor,
+    sink: Tensor,
+    scale: float,
+    ends: Tensor | None = None,
+    **parameters: float | None,
 ) -> tuple[Tensor, Tensor]:
     """Return `out` and `lse`. `rows` comes from `key_rows`; a sink of -inf is no sink."""
-    p, lse = softmax_with_sink(_masked_scores(q, k, rows, scale), sink)
+    scores = masked_scores(_products(q, k), rows, *all_pairs(q, len(k), scale, ends, parameters))
+    p, lse = softmax_with_sink(scores, sink)
     return _weighted_sum(p.to(v.dtype), v), lse
 
 
-def masked_target(
-    q: Tensor, k: Tensor, rows: Tensor, lse: Tensor, scale: float, normalize: bool
-) -> Tensor:
-    """Each slot's probability, summed over heads."""
-    mass = probabilities(_masked_scores(q, k, rows, scale), lse).sum(1)
-    mass = torch.where(rows < len(k), F.pad(mass, (0, 1)).gather(1, rows), 0)
+def _mass(scores: Tensor, rows: Tensor, lse: Tensor, normalize: bool) -> Tensor:
+    mass = probabilities(scores, lse).sum(1)
+    mass = torch.where(rows < mass.shape[1], F.pad(mass, (0, 1)).gather(1, rows), 0)
     return normalized(mass) if normalize else mass
 
 
+def masked_target(
+    q: Tensor,
+    k: Tensor,
+    rows: Tensor,
+    lse: Tensor,
+    scale: float,
+    normalize: bool,
+    ends: Tensor | None = None,
+    **parameters: float | None,
+) -> Tensor:
+    """Each slot's probability, summed over heads."""
+    scores = masked_scores(_products(q, k), rows, *all_pairs(q, len(k), scale, ends, parameters))
+    return _mass(scores, rows, lse, normalize)
+
+
 def _chunks(
-    q: Tensor, keys: int, indices: Tensor | None, key_ranges: Tensor
-) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Chunks of queries that see something, the span of keys they chose, and their rows in that."""
+    q: Tensor, keys: int, indices: Tensor | None, key_ranges: Tensor, scoring: Scoring
+) -> Iterator[tuple[slice, slice, Tensor, Pair]]:
+    """Chunks of queries that see something, the span of keys they chose, their rows and `at`."""
     if keys == 0 or (indices is not None and indices.numel() == 0):
         return
     size = max(1, _CHUNK_ELEMENTS // (keys * q.shape[1]))
@@ -75,14 +92,15 @@ def _chunks(
         rows = key_rows(every_key if indices is None else indices[chunk], key_ranges[chunk], keys)
         if len(valid := rows[rows < keys]):
             first, end = int(valid.min()), int(valid.max()) + 1
-            yield chunk, slice(first, end), rows.clamp_max(end) - first
+            at = pairs(scoring, q.shape[1], key_ranges[chunk, 1], every_key[0, first:end])
+            yield chunk, slice(first, end), rows.clamp_max(end) - first, at
 
 
 def _finite(x: Tensor) -> Tensor:
     return x.to(precise_dtype(x.dtype)).nan_to_num(0, 0, 0)
 
 
-def _spoilt(x: Tensor, by: Tensor) -> Tensor:
+def _with_nan(x: Tensor, by: Tensor) -> Tensor:
     """x, with NaN in the rows in which `by` is not finite.
 
     A masked pair multiplies a value by zero, which would spread its NaN, but drops a score.
@@ -97,17 +115,17 @@ def forward(
     indices: Tensor | None,
     key_ranges: Tensor,
     sink: Tensor | None,
-    scale: float,
+    scoring: Scoring,
 ) -> tuple[Tensor, Tensor]:
-    """Return `out` and `lse`. `indices` and `key_ranges` are int32, and `scale` is positive."""
+    """Return `out` and `lse`. `indices` and `key_ranges` are int32, and the scale is positive."""
     out = q.new_zeros(*q.shape[:2], v.shape[2])
     lse = q.new_full(q.shape[:2], -math.inf, dtype=precise_dtype(q.dtype))
-    k, v = _spoilt(k, v), _finite(v)
+    k, v = _with_nan(k, v), _finite(v)
     sink = lse.new_full((), -math.inf) if sink is None else sink
-    for chunk, span, rows in _chunks(q, len(k), indices, key_ranges):
+    for chunk, span, rows, at in _chunks(q, len(k), indices, key_ranges, scoring):
         if indices is not None:
             refuse_repeats(rows, span.stop - span.start)
-        scores = _masked_scores(q[chunk].to(k.dtype), k[span], rows, scale)
+        scores = masked_scores(_products(q[chunk].to(k.dtype), k[span]), rows, scoring, at)
         lse[chunk] = scores.logsumexp(-1)
         out[chunk] = _weighted_sum(own_probabilities(scores, lse[chunk].logaddexp(sink)), v[span])
     return out, lse.logaddexp(sink)
@@ -123,7 +141,7 @@ def backward(
     key_ranges: Tensor,
     out: Tensor,
     lse: Tensor,
-    scale: float,
+    scoring: Scoring,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of q, k and v, and delta = grad_out·out - grad_lse.
 
@@ -136,14 +154,16 @@ def backward(
     def to_keys(pairs: Tensor, x: Tensor) -> Tensor:
         return torch.einsum("tgms,tgmd->sgd", pairs.unflatten(1, groups), x.unflatten(1, groups))
 
-    for chunk, span, rows in _chunks(q, len(k), indices, key_ranges):
-        hidden = ~chosen_keys(rows, span.stop - span.start)[:, None]
-        scores = _masked_scores(_spoilt(q[chunk], grad_out[chunk]), keys[span], rows, scale)
+    for chunk, span, rows, at in _chunks(q, len(k), indices, key_ranges, scoring):
+        products = _products(_with_nan(q[chunk], grad_out[chunk]), keys[span])
+        scores = masked_scores(products, rows, scoring, at)
+        hidden = scores.isneginf()
         p, upstream = own_probabilities(scores, lse[chunk]), _finite(grad_out[chunk])
         p = p.masked_fill(hidden, 0)  # [n,H,span]
         grad_p = _products(upstream, values[span]).masked_fill(hidden, 0)  # which may overflow
         delta[chunk] += (p * grad_p).sum(-1)
-        grad_scores = (scale * p * (grad_p - delta[chunk, :, None])).masked_fill(hidden, 0)
+        grad_scores = p * (grad_p - delta[chunk, :, None]) * scoring.slopes(products, at)
+        grad_scores = grad_scores.masked_fill(hidden, 0)
         grad_q[chunk] = _weighted_sum(grad_scores, keys[span])
         grad_k[span] += to_keys(grad_scores, _finite(q[chunk]))
         grad_v[span] += to_keys(p, upstream)
@@ -156,7 +176,7 @@ def target(
     indices: Tensor | None,
     key_ranges: Tensor,
     lse: Tensor,
-    scale: float,
+    scoring: Scoring,
     normalize: bool,
 ) -> Tensor:
     """Return `[T,K]`, or `[T,S]` without indices, as `masked_target` does."""
@@ -164,8 +184,7 @@ def target(
         lse.new_zeros(len(q), len(k) if indices is None else indices.shape[1]),
         k.to(lse.dtype),
     )
-    for chunk, span, rows in _chunks(q, len(k), indices, key_ranges):
-        mass[chunk] = masked_target(
-            q[chunk].to(k.dtype), k[span], rows, lse[chunk], scale, normalize
-        )
+    for chunk, span, rows, at in _chunks(q, len(k), indices, key_ranges, scoring):
+        scores = masked_scores(_products(q[chunk].to(k.dtype), k[span]), rows, scoring, at)
+        mass[chunk] = _mass(scores, rows, lse[chunk], normalize)
     return mass

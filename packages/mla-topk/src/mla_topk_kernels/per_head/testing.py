@@ -11,7 +11,7 @@ from .._shared.accuracy import assert_accurate
 from .._shared.checks import precise_dtype
 from .._shared.dev.testing import nan_filled_buffers, random_indices, sdpa_gradients
 from .._shared.offsets import key_rows, prepare_key_ranges
-from ..reference import chosen_keys
+from ..softmax import chosen_keys
 from . import reference
 from .ops import topk_attn, topk_attn_target
 
@@ -79,12 +79,15 @@ def assert_matches_definition(
 
     def definition(q: Tensor, k: Tensor, v: Tensor, *sinks: Tensor) -> tuple[Tensor, Tensor]:
         sink = sinks[0] if sinks else torch.full(q.shape[1:2], -math.inf, device=device)
-        return reference.masked_attention(q, k, v, rows, sink, scale)
+        return reference.masked_attention(q, k, v, rows, sink, scale, ranges[:, 1])
 
     def expected(x: Inputs, *sinks: Tensor) -> list[Tensor]:
         results = results_of(definition, x, *sinks)
         inputs = x.q, x.k, rows, results[1], scale
-        return [*results, *(reference.masked_target(*inputs, n) for n in (True, False))]
+        return [
+            *results,
+            *(reference.masked_target(*inputs, n, ranges[:, 1]) for n in (True, False)),
+        ]
 
     with nan_filled_buffers():
         results = results_of(ours, x, *sinks)

@@ -4,32 +4,35 @@ One program owns a tile of keys, one query head, and one part of the list of tho
 tile. A whole head is finished before the next starts, so that its queries and their fp32 sums stay
 in L2; with a group's heads together they would not. All three gradients go to one tensor of sums.
 
-In an ordered backward a program has the whole list and all the group's heads, so no other adds to
+In a split backward a program has the whole list and all the group's heads, so no other adds to
 its rows. `attention_queries` then has grad_q.
 """
 
 import triton.language as tl
 from torch import Tensor
 
-from .._shared import flash
+from .._shared import flash, tile_ops
+from .._shared.flash.masks.padding import padding_table
 from .._shared.runtime.sizes import ceil_div
-from .._shared.triton_tools.addressing import View, view
-from .._shared.triton_tools.softmax import LOG2_E
+from .._shared.scoring import Scoring
+from .._shared.triton_tools.addressing import view
+from .._shared.triton_tools.scoring import (
+    KernelScoring,
+    for_kernel,
+)
 from .attention_queries import add_grad_q
 from .invert import Inverse
 from .prepare import Softmax, prepare
 from .tiles import fetch_tile, window_walk, without_rows
 
 
-@flash.Kernel
+@tile_ops.Kernel
 def backward_kernel(
-    k: View,
-    v: View,
+    inputs: tl.tuple,  # each a `View`
     q_desc: tl.tensor_descriptor,
     grad_out_desc: tl.tensor_descriptor,
     statistics_desc: tl.tensor_descriptor,
-    inverse_ptr: tl.tensor,
-    holes_ptr: tl.tensor,
+    blocks: tl.tuple,  # which queries count. Either pointer may be None
     sums_ptr: tl.tensor,
     batches: tl.int32,
     tokens: tl.int32,
@@ -39,14 +42,15 @@ def backward_kernel(
     window: tl.int32,
     inverse_length: tl.int32,
     parts: tl.int32,
-    log2_scale: tl.tensor,
-    softcap: tl.tensor,
+    scoring: KernelScoring,
     LOCAL: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
+    inverse_ptr, padding_ptr = blocks
+    k, v = inputs
     tiles: tl.constexpr = TILING.block_size // TILING.rows  # in a block
     program = tl.program_id(0)
-    members = heads // kv_heads if TILING.ordered else 1
+    members = heads // kv_heads if TILING.split else 1
     part, own_head = program // tiles % parts, program // tiles // parts * members
     batch, kv_head = own_head // heads, own_head % heads // (heads // kv_heads)
     block = part
@@ -61,20 +65,21 @@ def backward_kernel(
     head_size = padded.to(tl.int64) * TILING.width
     sums_ptr += batch * (heads + 2 * kv_heads) * head_size
     descs = q_desc, grad_out_desc, statistics_desc
-    grad_k, grad_v = flash.zeros(TILING), flash.zeros(TILING)  # [keys, width]
+    grad_k, grad_v = tile_ops.zeros(TILING), tile_ops.zeros(TILING)  # [keys, width]
 
     # grad_out and the statistics hold the local branch's batch, then the selected one's.
     for member in range(members):
         head = own_head % heads + member
+        place = flash.Place(head, first, (), ())
         if LOCAL:  # noqa: SIM102 (the outer condition is decided when compiling)
             if part >= parts - tl.cdiv(tokens, TILING.block_size):  # a block's first part
                 keys = fetch_tile(k, batch, kv_head, first, tokens, TILING)
                 values = fetch_tile(v, batch, kv_head, first, tokens, TILING)
                 queries = flash.locate_queries(descs, sums_ptr, batch, batch, head, padded, TILING)
                 walk = window_walk(first, window, tokens, TILING)
-                walk = without_rows(walk, holes_ptr, batch, padded, first, TILING)
+                walk = without_rows(walk, padding_ptr, batch, padded, first, TILING)
                 grad_k, grad_v = flash.differentiate(
-                    keys, values, grad_k, grad_v, queries, walk, log2_scale, TILING, softcap
+                    keys, values, grad_k, grad_v, queries, walk, scoring, place, TILING
                 )
         if inverse_ptr is not None:
             keys = fetch_tile(k, batch, kv_head, first, tokens, TILING)
@@ -84,17 +89,17 @@ def backward_kernel(
             choosers = flash.listed(
                 inverse_ptr + start,
                 end - start,
-                tl.where(first + flash.rows(TILING) < tokens, tokens, 0),
+                tl.where(first + tile_ops.rows(TILING) < tokens, tokens, 0),
                 tl.where(first + TILING.rows <= tokens, tokens, 0),
                 TILING,
             )
-            choosers = without_rows(choosers, holes_ptr, batch, padded, first, TILING)
+            choosers = without_rows(choosers, padding_ptr, batch, padded, first, TILING)
             grad_k, grad_v = flash.differentiate(
-                keys, values, grad_k, grad_v, queries, choosers, log2_scale, TILING, softcap
+                keys, values, grad_k, grad_v, queries, choosers, scoring, place, TILING
             )
     sums_ptr += (heads + kv_head) * head_size + first.to(tl.int64) * TILING.width
-    flash.add_to_sums(sums_ptr, grad_k, TILING)
-    flash.add_to_sums(sums_ptr + kv_heads * head_size, grad_v, TILING)
+    tile_ops.add_to_sums(sums_ptr, grad_k, TILING)
+    tile_ops.add_to_sums(sums_ptr + kv_heads * head_size, grad_v, TILING)
 
 
 def accumulate(
@@ -103,8 +108,7 @@ def accumulate(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    scale: float,
-    softcap: float | None = None,
+    scoring: Scoring,
     *,
     window: int | None = None,
     block_size: int | None = None,
@@ -118,21 +122,16 @@ def accumulate(
     (batch, tokens, heads, dim), kv_heads = q.shape, k.shape[2]
     tiling = flash.backward_tiling(dim, block_size).for_this_mode()
     statistics, sums = prepared = prepare(source, q, k, block_size)
-    holes = None if keep is None else flash.holes_of(keep, sums.shape[2])
+    padding = None if keep is None else padding_table(keep, sums.shape[2])
     lists, tables, parts = inverse or (None, None, ceil_div(tokens, tiling.block_size))
     backward_kernel(
-        batch
-        * (kv_heads if tiling.ordered else heads)
-        * parts
-        * (tiling.block_size // tiling.rows),
+        batch * (kv_heads if tiling.split else heads) * parts * (tiling.block_size // tiling.rows),
         tiling,
-        k=view(k),
-        v=view(v),
-        q_desc=flash.describe(q, tiling),
-        grad_out_desc=flash.describe(grad_out, tiling),
-        statistics_desc=flash.describe_statistics(statistics, tiling),
-        inverse_ptr=tables,
-        holes_ptr=holes,
+        inputs=(view(k), view(v)),
+        q_desc=tile_ops.describe(q, tiling),
+        grad_out_desc=tile_ops.describe(grad_out, tiling),
+        statistics_desc=tile_ops.describe_statistics(statistics, tiling),
+        blocks=(tables, padding),
         sums_ptr=sums,
         batches=batch,
         tokens=tokens,
@@ -142,10 +141,9 @@ def accumulate(
         window=min(window or tokens, tokens),
         inverse_length=0 if tables is None else tables.shape[2],
         parts=parts,
-        log2_scale=scale * LOG2_E,
-        softcap=softcap,
+        scoring=for_kernel(scoring),
         LOCAL=int(window is not None),
     )
-    if tiling.ordered:
-        add_grad_q(prepared, grad_out, q, k, v, scale, softcap, window, block_size, lists, holes)
+    if tiling.split:
+        add_grad_q(prepared, grad_out, q, k, v, scoring, window, block_size, lists, padding)
     return sums

@@ -6,24 +6,24 @@ It is the only one that adds to their sums.
 import triton.language as tl
 from torch import Tensor
 
-from .._shared import flash
+from .._shared import flash, tile_ops
 from .._shared.runtime.sizes import ceil_div
-from .._shared.triton_tools.addressing import View, view
-from .._shared.triton_tools.softmax import LOG2_E
+from .._shared.scoring import Scoring
+from .._shared.triton_tools.addressing import view
+from .._shared.triton_tools.scoring import (
+    KernelScoring,
+    for_kernel,
+)
 from .prepare import Prepared
 from .tiles import fetch_tile, window_walk, without_keys
 
 
-@flash.Kernel
+@tile_ops.Kernel
 def queries_kernel(
-    q: View,
-    grad_out: View,
+    inputs: tl.tuple,  # two of `View`, and a pointer
     k_desc: tl.tensor_descriptor,
     v_desc: tl.tensor_descriptor,
-    statistics_ptr: tl.tensor,
-    lists_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
-    holes_ptr: tl.tensor,
+    blocks: tl.tuple,  # which keys count. Each pointer may be None
     sums_ptr: tl.tensor,
     grad_out_start: tl.int32,
     tokens: tl.int32,
@@ -32,14 +32,15 @@ def queries_kernel(
     kv_heads: tl.int32,
     window: tl.int32,
     slots: tl.int32,
-    log2_scale: tl.tensor,
-    softcap: tl.tensor,
+    scoring: KernelScoring,
     TILING: tl.constexpr,
 ) -> None:
+    lists_ptr, counts_ptr, padding_ptr = blocks
+    q, grad_out, statistics_ptr = inputs
     program, ratio, tiles = tl.program_id(0), heads // kv_heads, tl.cdiv(tokens, TILING.rows)
     first, group = program // ratio % tiles * TILING.rows, program // ratio // tiles
     batch, kv_head = group // kv_heads, group % kv_heads
-    head, token = kv_head * ratio + program % ratio, first + flash.rows(TILING)
+    head, token = kv_head * ratio + program % ratio, first + tile_ops.rows(TILING)
 
     queries = fetch_tile(q, batch, head, first, tokens, TILING)  # [queries, width]
     upstream = fetch_tile(grad_out, grad_out_start + batch, head, first, tokens, TILING)
@@ -52,13 +53,14 @@ def queries_kernel(
         own = block * kv_heads + kv_head
         count = tl.load(counts_ptr + own)
         walk = flash.listed(lists_ptr + own * slots, count, tokens + 0 * token, tokens, TILING)
-    walk = without_keys(walk, holes_ptr, batch, padded)
+    walk = without_keys(walk, padding_ptr, batch, padded)
     keys = flash.Keys((k_desc,), v_desc, batch, kv_head, kv_head)
+    place = flash.Place(head, first, (), ())
     grad_q = flash.differentiate_queries(
-        queries, upstream, statistics, keys, walk, log2_scale, TILING, softcap
+        queries, upstream, statistics, keys, walk, scoring, place, TILING
     )
     row = (batch.to(tl.int64) * (heads + 2 * kv_heads) + head) * padded + first
-    flash.add_to_sums(sums_ptr + row * TILING.width, grad_q, TILING)
+    tile_ops.add_to_sums(sums_ptr + row * TILING.width, grad_q, TILING)
 
 
 def add_grad_q(
@@ -67,29 +69,24 @@ def add_grad_q(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    scale: float,
-    softcap: float | None,
+    scoring: Scoring,
     window: int | None,
     block_size: int | None,
     lists: Tensor | None,
-    holes: Tensor | None,
+    padding: Tensor | None,
 ) -> None:
     """Launch it for each branch in turn. The arguments are those of `accumulate`."""
     batch, tokens, heads, dim = q.shape
-    tiling = flash.queries_tiling(dim, block_size).with_holes(holes is not None)
+    tiling = flash.queries_tiling(dim, block_size).with_padding_mask(padding is not None)
     branches = [None] * (window is not None) + [lists] * (lists is not None)
     for branch, own in enumerate(branches):
         queries_kernel(
             batch * heads * ceil_div(tokens, tiling.rows),
             tiling,
-            q=view(q),
-            grad_out=view(grad_out),
-            k_desc=flash.describe(k, tiling),
-            v_desc=flash.describe(v, tiling),
-            statistics_ptr=prepared.statistics,
-            lists_ptr=own,
-            counts_ptr=None if own is None else (own >= 0).sum(-1).int(),
-            holes_ptr=holes,
+            inputs=(view(q), view(grad_out), prepared.statistics),
+            k_desc=tile_ops.describe(k, tiling),
+            v_desc=tile_ops.describe(v, tiling),
+            blocks=(own, None if own is None else (own >= 0).sum(-1).int(), padding),
             sums_ptr=prepared.sums,
             grad_out_start=branch * batch,
             tokens=tokens,
@@ -98,6 +95,5 @@ def add_grad_q(
             kv_heads=k.shape[2],
             window=min(window or tokens, tokens),
             slots=0 if own is None else own.shape[-1],
-            log2_scale=scale * LOG2_E,
-            softcap=softcap,
+            scoring=for_kernel(scoring),
         )

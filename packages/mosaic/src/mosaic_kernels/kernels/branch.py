@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._shared.runtime.sizes import ceil_div
+from .._shared.scoring import Scoring
 from .._shared.triton_tools.addressing import addressable
 from . import config
 from .attention_backward import accumulate
@@ -22,15 +23,14 @@ def forward(
     v: Tensor,
     block_indices: Tensor | None,
     block_size: int,
-    scale: float,
-    softcap: float | None = None,
+    scoring: Scoring,
     keep: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Launch the forward pass. See `reference.forward`."""
     q, k, v = map(addressable, (q, k, v))
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
     if block_indices is None:
-        attend(q, k, v, out, lse, scale, softcap, window=block_size, keep=keep)
+        attend(q, k, v, out, lse, scoring, window=block_size, keep=keep)
         return out, lse, q.new_empty(0, dtype=torch.int32)
     lists, counts = distinct_blocks(block_indices)
     attend(
@@ -39,11 +39,9 @@ def forward(
         v,
         out,
         lse,
-        scale,
-        softcap,
+        scoring,
         block_size=block_size,
-        lists=lists,
-        counts=counts,
+        lists=(lists, counts),
         keep=keep,
     )
     return out, lse, lists
@@ -73,8 +71,7 @@ def backward(
     lse: Tensor,
     lists: Tensor | None,
     block_size: int,
-    scale: float,
-    softcap: float | None = None,
+    scoring: Scoring,
     keep: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Launch the backward pass. See `reference.backward`."""
@@ -84,14 +81,15 @@ def backward(
     inverse = None if lists is None else invert(lists.contiguous())
     for of_q, of_kv in _slabs(q, k, block_size * (1 if lists is None else lists.shape[3])):
         upstream = grad_out[of_q], None if grad_lse is None else grad_lse[of_q]
+        own_scoring = scoring._replace(first_head=scoring.first_head + of_q[2].start)
         source = Softmax(*upstream, out[of_q], lse[of_q])
-        inputs = upstream[0], source, q[of_q], k[of_kv], v[of_kv], scale, softcap
+        inputs = upstream[0], source, q[of_q], k[of_kv], v[of_kv], own_scoring
         kept = None if keep is None else keep[of_q[0]]
         if inverse is None:
             sums = accumulate(*inputs, window=block_size, keep=kept)
         else:
             own = Inverse(inverse.lists[of_kv], inverse.tables[of_kv[::2]], inverse.parts)
             sums = accumulate(*inputs, block_size=block_size, inverse=own, keep=kept)
-        write_gradients(sums, (grad_q[of_q], grad_k[of_kv], grad_v[of_kv]), scale)
+        write_gradients(sums, (grad_q[of_q], grad_k[of_kv], grad_v[of_kv]), scoring.scale)
         del sums  # so that the next slab's can take their memory
     return grad_q, grad_k, grad_v

@@ -1,6 +1,6 @@
 """Sizes of the kernels around the attention. Those of the attention are in `_shared.flash`."""
 
-from .._shared import flash
+from .._shared import tile_ops
 
 LIST_CHUNK = 32  # the indices of a row that `lists` compares at once
 INVERT_CHUNK = 4096  # the indices that `invert` files at once
@@ -10,7 +10,7 @@ SLAB_PAIRS = 2**29  # of queries and keys in a launch of the backward: enough to
 
 def streaming_rows(dim: int, block_size: int | None = None) -> int:
     """The tokens that a memory-bound kernel handles at once. They lie in one block."""
-    return min(flash.streaming_rows(dim), flash.largest_tile(block_size))
+    return min(tile_ops.streaming_rows(dim), tile_ops.largest_tile(block_size))
 
 
 def score_tile(dim: int) -> int:

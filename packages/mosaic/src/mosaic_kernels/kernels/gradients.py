@@ -7,10 +7,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared import flash
+from .._shared import tile_ops
 from .._shared.runtime.sizes import ceil_div
 from .._shared.triton_tools.addressing import View, row_pointers, store_rows, tile_width, view
 from . import config
+
+
+@triton.jit
+def _read_row(ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Read one row of the head whose sums (see `tile_ops.sums`) start at `ptr`."""
+    channel = tl.arange(0, WIDTH)
+    ptr += row // 16 * 16 * WIDTH + row % 8 * 16 + row % 16 // 8 * 2
+    return tl.load(ptr + channel // 8 * 128 + channel % 8 // 2 * 4 + channel % 2)
 
 
 @triton.jit(do_not_specialize=["tokens", "padded", "padded_blocks", "heads", "kv_heads"])
@@ -34,10 +42,12 @@ def gradients_kernel(
     program, tiles, all_heads = tl.program_id(0), tl.cdiv(tokens, ROWS), heads + 2 * kv_heads
     batch, head = (program // all_heads // tiles).to(tl.int64), program % all_heads
     first, own = program // all_heads % tiles * ROWS, batch * all_heads + head
-    grad = flash.read_sums(sums_ptr + (own * padded + first) * width, ROWS, width)  # [ROWS, width]
+    grad = tile_ops.read_sums(
+        sums_ptr + (own * padded + first) * width, ROWS, width
+    )  # [ROWS, width]
     if pooled_sums_ptr is not None:
         block = first // BLOCK_SIZE
-        of_mean = flash.read_row(pooled_sums_ptr + own * padded_blocks * width, block, width)
+        of_mean = _read_row(pooled_sums_ptr + own * padded_blocks * width, block, width)
         grad += (of_mean / tl.minimum(tokens - block * BLOCK_SIZE, BLOCK_SIZE))[None, :]
     grad *= tl.where(head < heads + kv_heads, scale, 1.0)
 

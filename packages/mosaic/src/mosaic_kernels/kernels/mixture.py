@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._shared.scoring import Scoring
 from .._shared.triton_tools.addressing import addressable
 from .attention_backward import accumulate
 from .attention_forward import attend
@@ -65,8 +66,7 @@ def mixed_forward(
     compress: bool,
     gqa: bool,
     training: bool,
-    scale: float,
-    softcap: float | None = None,
+    scoring: Scoring,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return `reference.three_branches` for the blocks that `topk` picks, then a `Saved`."""
     q, k, v = map(addressable, (q, k, v))
@@ -79,18 +79,18 @@ def mixed_forward(
         select(exact_q, exact_k, saved.lists, gqa)
     if compress:
         results = saved.compressed, saved.compressed_lse
-        attend(*_split(saved.pooled, q, k), *results, scale, softcap, window=saved.pooled.shape[1])
+        pooled_scoring = scoring._replace(spacing=block_size)
+        attend(*_split(saved.pooled, q, k), *results, pooled_scoring, window=saved.pooled.shape[1])
     attend(
         q,
         k,
         v,
         out,
         _given(saved.lse),
-        scale,
-        softcap,
+        scoring,
         window=window,
         block_size=block_size,
-        lists=_given(saved.lists),
+        lists=(_given(saved.lists), None),
         weights=weights.contiguous(),
         compressed=_given(saved.compressed),
         branches=_given(saved.branches),
@@ -107,8 +107,7 @@ def mixed_backward(
     kept: list[Tensor],
     window: int,
     block_size: int,
-    scale: float,
-    softcap: float | None = None,
+    scoring: Scoring,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of q, k, v and the weights."""
     grad_out, q, k, v = map(addressable, (grad_out, q, k, v))
@@ -124,8 +123,7 @@ def mixed_backward(
         q,
         k,
         v,
-        scale,
-        softcap,
+        scoring,
         window=window,
         block_size=block_size,
         inverse=inverse,
@@ -134,8 +132,8 @@ def mixed_backward(
     if grad_compressed is not None:
         softmax = Softmax(grad_compressed, None, saved.compressed, saved.compressed_lse)
         pooled = _split(saved.pooled, q, k)
-        blocks = saved.pooled.shape[1]
-        pooled_sums = accumulate(grad_compressed, softmax, *pooled, scale, softcap, window=blocks)
+        blocks, of_means = saved.pooled.shape[1], scoring._replace(spacing=block_size)
+        pooled_sums = accumulate(grad_compressed, softmax, *pooled, of_means, window=blocks)
     grads = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
-    write_gradients(sums, grads, scale, pooled_sums, block_size)
+    write_gradients(sums, grads, scoring.scale, pooled_sums, block_size)
     return *grads, grad_weights

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared import flash
+from .._shared import flash, tile_ops
 from .._shared.runtime.sizes import ceil_div, padded_dim
 from .._shared.triton_tools.addressing import View, load_rows, row_pointers, tile_width, view
 from . import config
@@ -73,7 +73,7 @@ def prepare_kernel(
 def prepare(source: Softmax | Tensor, q: Tensor, k: Tensor, block_size: int | None) -> Prepared:
     """Launch it. `source` may be the finished statistics. Windows alone have no `block_size`."""
     (batch, tokens, heads, dim), kv_heads = q.shape, k.shape[2]
-    padded, rows = flash.padded_tokens(tokens, block_size), config.streaming_rows(dim)
+    padded, rows = tile_ops.padded_tokens(tokens, block_size), config.streaming_rows(dim)
     sums = q.new_empty(batch, heads + 2 * kv_heads, padded, padded_dim(dim), dtype=torch.float32)
     if isinstance(source, Softmax):
         statistics, grad_out = sums.new_empty(batch, heads, 2, padded), view(source.grad_out)

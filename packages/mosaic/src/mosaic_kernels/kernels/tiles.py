@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from .._shared import flash
+from .._shared import flash, tile_ops
+from .._shared.flash.masks import padding
 from .._shared.triton_tools.addressing import View, row_pointers
 
 
@@ -17,8 +18,8 @@ def fetch_tile(
     TILING: tl.constexpr,
 ) -> tl.tensor:
     """Fetch one head's rows from token `first` on."""
-    token = first + flash.rows(TILING)
-    return flash.fetch(row_pointers(x, batch, token, head), token < tokens, TILING)
+    token = first + tile_ops.rows(TILING)
+    return tile_ops.fetch(row_pointers(x, batch, token, head), token < tokens, TILING)
 
 
 @triton.jit
@@ -34,7 +35,7 @@ def window_walk(
     first: tl.tensor, window: tl.tensor, tokens: tl.tensor, TILING: tl.constexpr
 ) -> flash.Walk:
     """The local branch's walk, which is symmetric. Rows past the last token see nothing."""
-    token = first + flash.rows(TILING)
+    token = first + tile_ops.rows(TILING)
     start, end = _window_of(token, window, tokens)
     top_start, top_end = _window_of(first, window, tokens)
     top = top_start, tl.where(first + TILING.rows <= tokens, top_end, 0)
@@ -44,27 +45,29 @@ def window_walk(
 
 @triton.jit
 def without_keys(
-    walk: flash.Walk, holes_ptr: tl.tensor, batch: tl.tensor, padded: tl.tensor
+    walk: flash.Walk, padding_ptr: tl.tensor, batch: tl.tensor, padded: tl.tensor
 ) -> flash.Walk:
     """Leave any padding out of a walk over keys."""
-    if holes_ptr is not None:
-        walk = flash.holed(walk, holes_ptr + batch.to(tl.int64) * (padded + 1))
+    if padding_ptr is not None:
+        walk = padding.with_padding_mask(walk, padding_ptr + batch.to(tl.int64) * (padded + 1))
     return walk
 
 
 @triton.jit
 def without_rows(
     walk: flash.Walk,
-    holes_ptr: tl.tensor,
+    padding_ptr: tl.tensor,
     batch: tl.tensor,
     padded: tl.tensor,
     first: tl.tensor,
     TILING: tl.constexpr,
 ) -> flash.Walk:
     """Let the program's own keys see nothing, where they are padding."""
-    if holes_ptr is not None:
-        holes_ptr += batch.to(tl.int64) * (padded + 1)
-        end = tl.where(tl.load(holes_ptr + first + flash.rows(TILING)) & 1 == 0, walk.end, 0)
-        common_end = tl.where(flash.has_holes(holes_ptr, first, TILING.rows), 0, walk.common_end)
+    if padding_ptr is not None:
+        padding_ptr += batch.to(tl.int64) * (padded + 1)
+        end = tl.where(tl.load(padding_ptr + first + tile_ops.rows(TILING)) & 1 == 0, walk.end, 0)
+        common_end = tl.where(
+            padding.has_padding(padding_ptr, first, TILING.rows), 0, walk.common_end
+        )
         walk = flash.Walk(walk.steps, walk.origin, walk.start, end, walk.common_start, common_end)
     return walk

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared import flash
+from .._shared import flash, tile_ops
 from .._shared.runtime.sizes import ceil_div
 from .._shared.triton_tools.addressing import (
     View,
@@ -35,13 +35,8 @@ class Ungated(NamedTuple):
 def ungate_kernel(
     grad_out: View,
     weights_ptr: tl.tensor,
-    branches_ptr: tl.tensor,
-    lse_ptr: tl.tensor,
-    compressed_ptr: tl.tensor,
-    grad_branches_ptr: tl.tensor,
-    statistics_ptr: tl.tensor,
-    grad_compressed_ptr: tl.tensor,
-    grad_weights_ptr: tl.tensor,
+    saved: tl.tuple,  # pointers to the forward's results
+    results: tl.tuple,  # pointers
     batches: tl.tensor,
     tokens: tl.tensor,
     padded: tl.tensor,
@@ -51,6 +46,8 @@ def ungate_kernel(
     ROWS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
+    grad_branches_ptr, statistics_ptr, grad_compressed_ptr, grad_weights_ptr = results
+    branches_ptr, lse_ptr, compressed_ptr = saved
     program, blocks = tl.program_id(0), tl.cdiv(tokens, BLOCK_SIZE)
     batch, head = program // heads // blocks, program % heads
     first, branch_rows = (
@@ -98,20 +95,20 @@ def ungate(
     writes_all = count == 2 and compressed is not None
     result = Ungated(
         branches.new_empty(count * batch, tokens, heads, dim),
-        lse.new_empty(count * batch, heads, 2, flash.padded_tokens(tokens, block_size)),
+        lse.new_empty(count * batch, heads, 2, tile_ops.padded_tokens(tokens, block_size)),
         None if compressed is None else torch.empty_like(compressed),
         (weights.new_empty if writes_all else weights.new_zeros)(weights.shape),
     )
     ungate_kernel[(batch * ceil_div(tokens, block_size) * heads,)](
         grad_out=view(grad_out),
         weights_ptr=weights,
-        branches_ptr=branches,
-        lse_ptr=lse,
-        compressed_ptr=compressed,
-        grad_branches_ptr=result.grad_branches,
-        statistics_ptr=result.statistics,
-        grad_compressed_ptr=result.grad_compressed,
-        grad_weights_ptr=result.grad_weights,
+        saved=(branches, lse, compressed),
+        results=(
+            result.grad_branches,
+            result.statistics,
+            result.grad_compressed,
+            result.grad_weights,
+        ),
         batches=batch,
         tokens=tokens,
         padded=result.statistics.shape[-1],

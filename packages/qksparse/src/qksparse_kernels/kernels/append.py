@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared import flash
+from .._shared import tile_ops
 from .._shared.runtime.sizes import ceil_div
 from .._shared.triton_tools.addressing import (
     View,
@@ -62,7 +62,7 @@ def append(
     labels: Tensor,
 ) -> None:
     """Launch it. See `reference.append`."""
-    (batch, tokens, heads, dim), rows = k.shape, flash.streaming_rows(k.shape[3])
+    (batch, tokens, heads, dim), rows = k.shape, tile_ops.streaming_rows(k.shape[3])
     append_kernel[(batch * heads * ceil_div(tokens, rows),)](
         k=view(addressable(k)),
         v=view(addressable(v)),

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared import flash
+from .._shared import flash, tile_ops
 from .._shared.runtime.sizes import ceil_div, padded_dim
 from .._shared.triton_tools.addressing import (
     View,
@@ -23,32 +23,48 @@ from .._shared.triton_tools.addressing import (
     tile_width,
     view,
 )
-from .order import Order, order_of, token_at
+from ..reference import Grouping
+from .order import Order, Sorted, order_of, token_at
 
-REACH = tl.constexpr(flash.LARGEST_TILE)
+REACH = tl.constexpr(tile_ops.LARGEST_TILE)
+
+
+class QueryRows(NamedTuple):
+    """A kernel argument: what the backward has for each query, by token."""
+
+    q: View
+    grad_out: View
+    out: View
+    lse: Any
+
+    @classmethod
+    def of(cls, q: Tensor, grad_out: Tensor, out: Tensor, lse: Tensor) -> "QueryRows":
+        return cls(view(q), view(grad_out), view(out), lse.contiguous())
 
 
 class CompactQueries(NamedTuple):
-    q: Tensor
-    grad_out: Tensor
-    statistics: Tensor
+    """What the keys' side streams, by slot."""
+
+    q: Any
+    grad_out: Any
+    statistics: Any
 
     @classmethod
     def empty(cls, q: Tensor, lse: Tensor) -> "CompactQueries":
         batch, tokens, heads, _ = q.shape
-        statistics = lse.new_empty(batch, heads, 2, flash.padded_tokens(tokens))
+        statistics = lse.new_empty(batch, heads, 2, tile_ops.padded_tokens(tokens))
         return cls(_by_head(q), _by_head(q), statistics)
 
 
 @triton.jit
-def mark_and_delta(q: tl.tensor, grad_out: tl.tensor, out: tl.tensor) -> tl.tuple:
-    """For each row, what to add to its lse, and its delta."""
-    mark = flash.nan_where_spoilt(q) + flash.nan_where_spoilt(grad_out)
-    return mark, tl.sum(grad_out.to(tl.float32) * out, 1)
+def nan_and_delta(q: tl.tensor, grad_out: tl.tensor, out: tl.tensor) -> tl.tuple:
+    """For each row, NaN to add to its lse if it is not finite, and its delta."""
+    nan = tile_ops.nan_if_nonfinite(q) + tile_ops.nan_if_nonfinite(grad_out)
+    return nan, tl.sum(grad_out.to(tl.float32) * out, 1)
 
 
 class KeyCopy(NamedTuple):
-    """A kernel argument: k and v, and room for them by slot."""
+    """A kernel argument: k and v, and their copies by slot."""
 
     k: View
     v: View
@@ -72,21 +88,22 @@ def copy_keys(
 ) -> None:
     """Copy one head's slots from `first` on."""
     if first < own.count + REACH:
-        slot = first + flash.rows(TILING)
+        slot = first + tile_ops.rows(TILING)
         token, kept = token_at(own, slot), slot < own.count
-        keys = flash.fetch(row_pointers(copy.k, batch, token, head), kept, TILING)  # [rows, width]
-        values = flash.fetch(row_pointers(copy.v, batch, token, head), kept, TILING)
+        keys = tile_ops.fetch(
+            row_pointers(copy.k, batch, token, head), kept, TILING
+        )  # [rows, width]
+        values = tile_ops.fetch(row_pointers(copy.v, batch, token, head), kept, TILING)
         row = ((batch * kv_heads + head).to(tl.int64) * own.tokens + slot) * TILING.dim
-        keys += (flash.nan_where_spoilt(keys) + flash.nan_where_spoilt(values))[:, None]
-        flash.store(copy.k_by_slot + row, slot < own.tokens, keys, TILING)
-        flash.store(copy.v_by_slot + row, slot < own.tokens, flash.finite(values), TILING)
+        keys += (tile_ops.nan_if_nonfinite(keys) + tile_ops.nan_if_nonfinite(values))[:, None]
+        tile_ops.store(copy.k_by_slot + row, slot < own.tokens, keys, TILING)
+        tile_ops.store(copy.v_by_slot + row, slot < own.tokens, tile_ops.finite(values), TILING)
 
 
-@flash.Kernel
+@tile_ops.Kernel
 def compact_keys_kernel(
     copy: KeyCopy,
-    order_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
+    by_slot: Sorted,
     tokens: tl.int32,
     heads: tl.int32,
     kv_heads: tl.int32,
@@ -94,21 +111,15 @@ def compact_keys_kernel(
 ) -> None:
     program, tiles = tl.program_id(0), tl.cdiv(tokens, TILING.rows)
     batch, head = program // kv_heads // tiles, program % kv_heads
-    own = order_of(order_ptr, counts_ptr, batch * (heads + kv_heads) + heads + head, tokens)
+    own = order_of(by_slot, batch * (heads + kv_heads) + heads + head, tokens)
     copy_keys(copy, own, batch, head, kv_heads, program // kv_heads % tiles * TILING.rows, TILING)
 
 
 @triton.jit(do_not_specialize=["tokens", "padded", "heads", "kv_heads"])
 def compact_queries_kernel(
-    q: View,
-    grad_out: View,
-    out: View,
-    lse_ptr: tl.tensor,
-    order_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
-    queries_ptr: tl.tensor,
-    grad_ptr: tl.tensor,
-    statistics_ptr: tl.tensor,
+    rows: QueryRows,
+    by_slot: Sorted,
+    copies: CompactQueries,
     sums_ptr: tl.tensor,
     tokens: tl.tensor,
     padded: tl.tensor,
@@ -119,21 +130,21 @@ def compact_queries_kernel(
 ) -> None:
     program, tiles = tl.program_id(0), tl.cdiv(tokens, ROWS)
     batch, head, first = program // heads // tiles, program % heads, program // heads % tiles * ROWS
-    own = order_of(order_ptr, counts_ptr, batch * (heads + kv_heads) + head, tokens)
+    own = order_of(by_slot, batch * (heads + kv_heads) + head, tokens)
     if first >= own.count + REACH:
         return
     slot, own_head = first + tl.arange(0, ROWS), (batch * heads + head).to(tl.int64)
     token, kept = token_at(own, slot), slot < own.count
-    queries = load_rows(row_pointers(q, batch, token, head), kept, DIM)  # [ROWS, width]
-    grad = load_rows(row_pointers(grad_out, batch, token, head), kept, DIM)
-    outputs = load_rows(row_pointers(out, batch, token, head), kept, DIM)
-    lse = tl.load(lse_ptr + own_head * tokens + token, kept, 0.0)
-    mark, delta = mark_and_delta(queries, grad, outputs)
+    queries = load_rows(row_pointers(rows.q, batch, token, head), kept, DIM)  # [ROWS, width]
+    grad = load_rows(row_pointers(rows.grad_out, batch, token, head), kept, DIM)
+    outputs = load_rows(row_pointers(rows.out, batch, token, head), kept, DIM)
+    lse = tl.load(rows.lse + own_head * tokens + token, kept, 0.0)
+    nan, delta = nan_and_delta(queries, grad, outputs)
 
     row = (own_head * tokens + slot) * DIM
-    store_rows(queries_ptr + row, slot < tokens, flash.finite(queries), DIM)
-    store_rows(grad_ptr + row, slot < tokens, flash.finite(grad), DIM)
-    flash.store_statistics(statistics_ptr, own_head, slot, padded, lse + mark, delta)
+    store_rows(copies.q + row, slot < tokens, tile_ops.finite(queries), DIM)
+    store_rows(copies.grad_out + row, slot < tokens, tile_ops.finite(grad), DIM)
+    flash.store_statistics(copies.statistics, own_head, slot, padded, lse + nan, delta)
     width: tl.constexpr = tile_width(DIM)
     tl.store(sums_ptr + (own_head * padded + first) * width + tl.arange(0, ROWS * width), 0.0)
 
@@ -144,7 +155,7 @@ def _by_head(x: Tensor) -> Tensor:
     return x.new_empty_strided(x.shape, (heads * tokens * dim, dim, tokens * dim, 1))
 
 
-def compact_keys(k: Tensor, v: Tensor, order: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+def compact_keys(k: Tensor, v: Tensor, grouping: Grouping) -> tuple[Tensor, Tensor]:
     """Return k and v by slot, as the forward leaves them."""
     batch, tokens, kv_heads, dim = k.shape
     copy, tiling = KeyCopy.of(k, v), flash.forward_tiling(dim, 64)
@@ -152,38 +163,31 @@ def compact_keys(k: Tensor, v: Tensor, order: Tensor, counts: Tensor) -> tuple[T
         batch * kv_heads * ceil_div(tokens, tiling.rows),
         tiling,
         copy=copy,
-        order_ptr=order,
-        counts_ptr=counts,
+        by_slot=Sorted.of(grouping, None),
         tokens=tokens,
-        heads=order.shape[1] - kv_heads,
+        heads=grouping.order.shape[1] - kv_heads,
         kv_heads=kv_heads,
     )
     return copy.k_by_slot, copy.v_by_slot
 
 
 def compact_queries(
-    q: Tensor, grad_out: Tensor, out: Tensor, lse: Tensor, order: Tensor, counts: Tensor
+    q: Tensor, grad_out: Tensor, out: Tensor, lse: Tensor, grouping: Grouping
 ) -> tuple[CompactQueries, Tensor]:
     """Return what the backward streams, by slot, and zeroed sums for the kept queries' gradient."""
     batch, tokens, heads, dim = q.shape
-    padded, rows = flash.padded_tokens(tokens), flash.streaming_rows(dim)
+    padded, rows = tile_ops.padded_tokens(tokens), tile_ops.streaming_rows(dim)
     result = CompactQueries.empty(q, lse)
     sums = lse.new_empty(batch, heads, padded, padded_dim(dim))
     compact_queries_kernel[(batch * heads * ceil_div(tokens, rows),)](
-        q=view(q),
-        grad_out=view(grad_out),
-        out=view(out),
-        lse_ptr=lse.contiguous(),
-        order_ptr=order,
-        counts_ptr=counts,
-        queries_ptr=result.q,
-        grad_ptr=result.grad_out,
-        statistics_ptr=result.statistics,
+        rows=QueryRows.of(q, grad_out, out, lse),
+        by_slot=Sorted.of(grouping, None),
+        copies=result,
         sums_ptr=sums,
         tokens=tokens,
         padded=padded,
         heads=heads,
-        kv_heads=order.shape[1] - heads,
+        kv_heads=grouping.order.shape[1] - heads,
         ROWS=rows,
         DIM=dim,
     )

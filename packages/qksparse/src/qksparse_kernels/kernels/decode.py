@@ -4,24 +4,33 @@ One program owns one head of one query, and a slice of the keys. It reads the sl
 the keys that share the query's, and reads only those. One query gives tensor cores nothing to do.
 """
 
+from typing import Any, NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared.flash.score import score
-from .._shared.references.score import Scoring
 from .._shared.runtime.sizes import ceil_div
+from .._shared.scoring import Scoring
 from .._shared.triton_tools.addressing import (
-    View,
     addressable,
     load_rows,
     row_pointers,
     tile_width,
     view,
 )
-from .._shared.triton_tools.softmax import LN_2, LOG2_E, NO_SCORE, softmax_step
+from .._shared.triton_tools.scoring import KernelScoring, for_kernel, pair, scores
+from .._shared.triton_tools.softmax import NO_SCORE, softmax_step
 from . import config
+
+
+class Scratch(NamedTuple):
+    """What each program of the first kernel writes."""
+
+    lists: Any
+    totals: Any
+    statistics: Any
 
 
 @triton.jit(
@@ -35,18 +44,16 @@ from . import config
         "splits",
         "slots",
     ],
-    do_not_specialize_on_alignment=["q_bucket_ptr", "k_bucket_ptr"],
+    do_not_specialize_on_alignment=["q_bucket_ptr", "k_bucket_ptr", "k_position_ptr"],
 )
 def decode_kernel(
-    q_ptr: tl.tensor,
-    k: View,
-    v: View,
+    inputs: tl.tuple,  # a pointer to q, then k and v as a `View` each
     q_bucket_ptr: tl.tensor,
     k_bucket_ptr: tl.tensor,
     ends_ptr: tl.tensor,
-    lists_ptr: tl.tensor,
-    totals_ptr: tl.tensor,
-    statistics_ptr: tl.tensor,
+    k_position_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    scratch: Scratch,
     batch_stride: tl.int64,
     key_stride: tl.int64,
     head_stride: tl.int64,
@@ -55,12 +62,12 @@ def decode_kernel(
     kv_heads: tl.tensor,
     splits: tl.tensor,
     slots: tl.tensor,
-    log2_scale: tl.tensor,
-    softcap: tl.tensor,
+    scoring: KernelScoring,
     DIM: tl.constexpr,
     CHUNK: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> None:
+    q_ptr, k, v = inputs
     program = tl.program_id(0).to(tl.int64)
     row, split = program // splits, tl.program_id(0) % splits  # a row of [B,T,H]
     batch, kv_head = row // heads // tokens, row % heads // (heads // kv_heads)
@@ -68,9 +75,11 @@ def decode_kernel(
     end = tl.where(bucket >= 0, tl.load(ends_ptr + row // heads * kv_heads + kv_head), 0)
     end = tl.minimum(end, slots)
     q = tl.load(q_ptr + row * DIM + channel, channel < DIM, 0.0).to(tl.float32)
-    k_bucket_ptr += batch * batch_stride + kv_head * head_stride
-    lists_ptr += program * CHUNK
-    scoring, share = Scoring(log2_scale * LN_2, softcap), tl.cdiv(end, splits)
+    labels = batch * batch_stride + kv_head * head_stride
+    k_bucket_ptr += labels
+    lists_ptr, share = scratch.lists + program * CHUNK, tl.cdiv(end, splits)
+    length = slots if lengths_ptr is None else tl.load(lengths_ptr + batch)
+    query = (length - tokens + row // heads % tokens).to(tl.int32)
     end = tl.minimum(end, (split + 1) * share)
 
     row_max, row_sum = tl.full([1], NO_SCORE, tl.float32), tl.zeros([1], tl.float32)
@@ -87,11 +96,16 @@ def decode_kernel(
             own = tl.load(lists_ptr + done + tl.arange(0, KEYS), listed, 0)
             keys = load_rows(row_pointers(k, batch, own, kv_head), listed, DIM)  # [KEYS, width]
             values = load_rows(row_pointers(v, batch, own, kv_head), listed, DIM)
-            scores = tl.where(listed, score(tl.sum(keys * q[None, :], 1), scoring), -float("inf"))
-            p, decay, row_max, row_sum = softmax_step(scores[None, :], log2_scale, row_max, row_sum)
+            if k_position_ptr is not None:
+                own = tl.load(k_position_ptr + labels + own * key_stride, listed, 0)
+            at = pair(scoring, row % heads, query, own)
+            s = tl.where(listed, scores(tl.sum(keys * q[None, :], 1), scoring, at), -float("inf"))
+            p, decay, row_max, row_sum = softmax_step(
+                s[None, :], scoring.log2_scale, row_max, row_sum
+            )
             total = total * decay[:, None] + p.reshape(KEYS, 1) * values
-    tl.store(totals_ptr + program * DIM + channel, tl.sum(total, 0), channel < DIM)
-    tl.store(statistics_ptr + 2 * program + tl.arange(0, 2)[None, :], tl.join(row_max, row_sum))
+    tl.store(scratch.totals + program * DIM + channel, tl.sum(total, 0), channel < DIM)
+    tl.store(scratch.statistics + 2 * program + tl.arange(0, 2)[None, :], tl.join(row_max, row_sum))
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -122,12 +136,17 @@ def decode(
     q_bucket: Tensor,
     k_bucket: Tensor,
     ends: Tensor,
-    scale: float,
-    softcap: float | None = None,
+    scoring: Scoring,
+    k_positions: Tensor | None = None,
+    lengths: Tensor | None = None,
 ) -> Tensor:
     """Launch it, and merge the slices. See `reference.decode`."""
     (batch, tokens, heads, dim), (_, keys, kv_heads, _) = q.shape, k.shape
-    rows = batch * tokens * heads
+    rows, in_kernel = batch * tokens * heads, for_kernel(scoring)
+    if not in_kernel.is_edited:
+        k_positions, lengths = None, None
+    elif k_positions is not None and k_positions.stride() != k_bucket.stride():
+        k_positions, k_bucket = k_positions.contiguous(), k_bucket.contiguous()
     splits = min(
         ceil_div(config.DECODING_PROGRAMS, rows),
         ceil_div(keys, config.DECODING_CHUNK),
@@ -136,15 +155,13 @@ def decode(
     totals = q.new_empty(batch, tokens, heads, splits, dim, dtype=torch.float32)
     statistics = totals.new_empty(*totals.shape[:-1], 2)
     decode_kernel[(rows * splits,)](
-        q_ptr=q.contiguous(),
-        k=view(addressable(k)),
-        v=view(addressable(v)),
+        inputs=(q.contiguous(), view(addressable(k)), view(addressable(v))),
         q_bucket_ptr=q_bucket.contiguous(),
         k_bucket_ptr=k_bucket,
         ends_ptr=ends.contiguous(),
-        lists_ptr=ends.new_empty(rows * splits, config.DECODING_CHUNK),
-        totals_ptr=totals,
-        statistics_ptr=statistics,
+        k_position_ptr=k_positions,
+        lengths_ptr=lengths,
+        scratch=Scratch(ends.new_empty(rows * splits, config.DECODING_CHUNK), totals, statistics),
         batch_stride=k_bucket.stride(0),
         key_stride=k_bucket.stride(1),
         head_stride=k_bucket.stride(2),
@@ -153,8 +170,7 @@ def decode(
         kv_heads=kv_heads,
         splits=splits,
         slots=keys,
-        log2_scale=scale * LOG2_E,
-        softcap=softcap,
+        scoring=in_kernel,
         DIM=dim,
         CHUNK=config.DECODING_CHUNK,
         KEYS=config.decoded_keys(dim),
@@ -165,7 +181,7 @@ def decode(
         statistics_ptr=statistics,
         out_ptr=out,
         splits=splits,
-        log2_scale=scale * LOG2_E,
+        log2_scale=in_kernel.log2_scale,
         DIM=dim,
         SPLITS=config.MOST_SPLITS,
     )

@@ -3,15 +3,19 @@
 One program owns a few slots for one query head. Both ends of the runs never fall from slot to slot.
 """
 
+import math
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .._shared import flash
+from .._shared import flash, tile_ops
 from .._shared.runtime.sizes import ceil_div
+from .._shared.scoring import Scoring
+from ..reference import Grouping
 from . import config
-from .order import POSITION, Order, order_of
+from .order import POSITION, Order, Sorted, order_of
 
 
 @triton.jit
@@ -25,17 +29,16 @@ def _count_below(sorted_ptr: tl.tensor, size: tl.tensor, bounds: tl.tensor) -> t
     return below
 
 
-@triton.jit(do_not_specialize=["sequences", "tokens", "heads", "kv_heads", "allow_self"])
+@triton.jit(do_not_specialize=["sequences", "tokens", "heads", "kv_heads", "allow_self", "reach"])
 def ranges_kernel(
-    order_ptr: tl.tensor,
-    counts_ptr: tl.tensor,
+    by_slot: Sorted,
     offsets_ptr: tl.tensor,
-    ranges_ptr: tl.tensor,
     sequences: tl.tensor,
     tokens: tl.tensor,
     heads: tl.tensor,
     kv_heads: tl.tensor,
     allow_self: tl.tensor,
+    reach: tl.tensor,
     OF_KEYS: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -43,8 +46,8 @@ def ranges_kernel(
     batch, head, first = program // tiles // heads, program // tiles % heads, program % tiles * ROWS
     queries = batch * (heads + kv_heads) + head
     keys = queries - head + heads + head // (heads // kv_heads)
-    own = order_of(order_ptr, counts_ptr, keys if OF_KEYS else queries, tokens)
-    other = order_of(order_ptr, counts_ptr, queries if OF_KEYS else keys, tokens)
+    own = order_of(by_slot, keys if OF_KEYS else queries, tokens)
+    other = order_of(by_slot, queries if OF_KEYS else keys, tokens)
     if first >= own.count:
         return
 
@@ -58,12 +61,12 @@ def ranges_kernel(
         sequence_start = tl.load(offsets_ptr + sequence)
         sequence_end = tl.load(offsets_ptr + sequence + 1)
     if OF_KEYS:
-        bounds = tl.join(entry + 1 - allow_self, entry - token + sequence_end)
+        bounds = tl.join(entry + 1 - allow_self, entry + tl.minimum(sequence_end - token, reach))
     else:
-        bounds = tl.join(entry - token + sequence_start, entry + allow_self)
+        bounds = tl.join(entry - tl.minimum(token - sequence_start, reach - 1), entry + allow_self)
     place = ((program // tiles).to(tl.int64) * tokens + slot)[:, None] * 2 + tl.arange(0, 2)
     ends = _count_below(other.entries_ptr, other.count, bounds)
-    tl.store(ranges_ptr + place, ends, (slot < own.count)[:, None])
+    tl.store(by_slot.ranges_ptr + place, ends, (slot < own.count)[:, None])
 
 
 @triton.jit
@@ -79,7 +82,7 @@ def range_walk(
     With `SPARE_SEE`, rows past the count see what the last kept one does, which saves masks but
     leaves their results to be discarded. Otherwise they see nothing.
     """
-    slot, last = first + flash.rows(TILING), tl.minimum(first + TILING.rows, own.count) - 1
+    slot, last = first + tile_ops.rows(TILING), tl.minimum(first + TILING.rows, own.count) - 1
     start = tl.load(ranges_ptr + 2 * tl.minimum(slot, last))
     end = tl.load(ranges_ptr + 2 * tl.minimum(slot, last) + 1)
     top_start, top_end = tl.load(ranges_ptr + 2 * first), tl.load(ranges_ptr + 2 * first + 1)
@@ -91,26 +94,25 @@ def range_walk(
 
 
 def ranges(
-    order: Tensor,
-    counts: Tensor,
-    offsets: Tensor | None,
+    grouping: Grouping,
     heads: int,
-    allow_self: bool,
+    scoring: Scoring,
     of_keys: bool,
 ) -> Tensor:
     """Return int32 `[B,H,T,2]`, for the kept slots of the queries or of the keys."""
+    order, _, offsets, allow_self, _, positions = grouping
     batch, all_heads, tokens = order.shape
+    reach = scoring.maths.reach(scoring.parameters) if positions is None else None
     result = order.new_empty(batch, heads, tokens, 2, dtype=torch.int32)
     ranges_kernel[(batch * heads * ceil_div(tokens, config.RANGE_ROWS),)](
-        order_ptr=order,
-        counts_ptr=counts,
+        by_slot=Sorted.of(grouping, result),
         offsets_ptr=offsets,
-        ranges_ptr=result,
         sequences=0 if offsets is None else len(offsets) - 1,
         tokens=tokens,
         heads=heads,
         kv_heads=all_heads - heads,
         allow_self=int(allow_self),
+        reach=tokens if reach is None else max(1, min(tokens, math.ceil(reach))),
         OF_KEYS=of_keys,
         ROWS=config.RANGE_ROWS,
     )

@@ -14,6 +14,8 @@ from torch import Tensor
 from ..._shared.checks import page_gap
 from ..._shared.runtime.sizes import power_of_two
 from ..._shared.triton_tools.fp8 import as_supported, for_product
+from ..._shared.triton_tools.scoring import OPS
+from ...kernels.activation import activation
 from ...kernels.config import tile_channels
 from . import config
 from .write import as_keys, locate
@@ -116,7 +118,7 @@ def paged_score_kernel(
         key_ptrs, scale_ptrs = locate(cache_ptr, page, index % PAGE, PAGE, GAP, DIM)
         k = tl.load(key_ptrs[:, None] + channel, valid[:, None] & (channel < DIM), 0.0)
         products = tl.dot(for_product(k), q)  # [KEYS, HEADS]
-        terms = tl.maximum(products, 0.0, propagate_nan=tl.PropagateNan.ALL) * weights[None, :]
+        terms = activation(products, OPS) * weights[None, :]
         scores = tl.sum(terms, 1)
         if cache_ptr.dtype.element_ty.primitive_bitwidth == 8:
             scores *= tl.load(scale_ptrs, valid, 0.0)

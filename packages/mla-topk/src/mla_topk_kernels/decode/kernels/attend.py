@@ -13,7 +13,15 @@ from ..._shared.checks import check_aligned
 from ..._shared.gathering import compiling as tools
 from ..._shared.gathering.compiling import dtype_name, packed, rows_packed
 from ..._shared.runtime.sizes import ceil_div, padded_dim
-from ..._shared.triton_tools.softmax import LOG2_E, NO_SCORE, softmax_step
+from ..._shared.scoring import Scoring
+from ..._shared.triton_tools.scoring import (
+    KernelScoring,
+    for_kernel,
+    pair,
+    scores,
+)
+from ..._shared.triton_tools.softmax import NO_SCORE, softmax_step
+from ...absorbed.kernels.scoring import Maths
 from . import config
 from .attend_hopper import HEADS, decode_hopper_kernel
 from .merge import Parts, merge
@@ -40,16 +48,16 @@ def _load_plain(
     do_not_specialize_on_alignment=["slots_ptr"],
 )
 def decode_kernel(
-    q_ptr: tl.tensor,
-    cache_ptr: tl.tensor,
+    inputs: tl.tuple,  # pointers
     slots_ptr: tl.tensor,
+    positions_ptr: tl.tensor,
     parts: Parts,
     heads: tl.tensor,
     topk: tl.tensor,
     stride: tl.tensor,
     capacity: tl.tensor,
     splits: tl.tensor,
-    log2_scale: tl.tensor,
+    scoring: KernelScoring,
     DIM: tl.constexpr,
     DIM_V: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -58,6 +66,7 @@ def decode_kernel(
     PAGE: tl.constexpr,
     GAP: tl.constexpr,
 ) -> None:
+    q_ptr, cache_ptr = inputs
     blocks = tl.cdiv(heads, HEADS)
     row, head = tl.program_id(0) // blocks, tl.program_id(0) % blocks * HEADS + tl.arange(0, HEADS)
     token, split = (row // splits).to(tl.int64), row % splits
@@ -81,15 +90,22 @@ def decode_kernel(
                 products = tl.dot(q, kv.T)  # [HEADS, KEYS]
                 if DIM > VALUES:
                     products = tl.dot(q_rest, kv_rest.T, products)
+                if positions_ptr is not None:
+                    row_ptr = positions_ptr + token * (topk + 1)
+                    key = tl.load(row_ptr + place, valid, 0)[None, :]
+                    at = pair(scoring, head[:, None], tl.load(row_ptr + topk), key)
+                    products = scores(products, scoring, at)
                 products = tl.where(valid[None, :], products, -float("inf"))
-                p, decay, row_max, row_sum = softmax_step(products, log2_scale, row_max, row_sum)
+                p, decay, row_max, row_sum = softmax_step(
+                    products, scoring.log2_scale, row_max, row_sum
+                )
                 total = tl.dot(p.to(q.dtype), kv, total * decay[:, None])
 
     own, channel = row.to(tl.int64) * heads + head, tl.arange(0, WIDTH)[None, :]
     out = total / tl.where(row_sum == 0, 1.0, row_sum)[:, None]
     stored = (head < heads)[:, None] & (channel < DIM_V)
     tl.store(parts.out + own[:, None] * DIM_V + channel, out, stored)
-    tl.store(parts.shift + own, row_max * log2_scale, head < heads)
+    tl.store(parts.shift + own, row_max * scoring.log2_scale, head < heads)
     tl.store(parts.total + own, row_sum, head < heads)
 
 
@@ -99,8 +115,9 @@ def decode(
     slots: Tensor,
     sink: Tensor | None,
     dim_v: int,
-    scale: float,
+    scoring: Scoring,
     num_splits: int | None,
+    positions: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Launch the attention, and the merge if it needs one. See `reference.decode`."""
     check_aligned("cache", cache)
@@ -115,23 +132,22 @@ def decode(
     no_sink = lse.new_empty(0)
     sink = no_sink if sink is None else packed(sink)
     if on_hopper:
-        sizes = dtype_name(q), dim, cache.dtype == torch.uint8, page_size, gap
+        sizes = dtype_name(q), dim, cache.dtype == torch.uint8, page_size, gap, Maths.of(scoring)
         kernel = tools.build(decode_hopper_kernel, tools.gpu_of(q), *sizes, own_barriers=True)
-        kernel(
-            q, rows, slots, sink if splits == 1 else no_sink, *parts, lse, splits, scale * LOG2_E
-        )
+        inputs = q, rows, slots, slots if positions is None else positions
+        kernel(*inputs, sink if splits == 1 else no_sink, *parts, lse, splits, scoring.log2_scale)
         return (parts.out, lse) if splits == 1 else merge(parts, splits, sink)
     decode_kernel[(tokens * splits * ceil_div(heads, at_once),)](
-        q_ptr=q,
-        cache_ptr=rows,
+        inputs=(q, rows),
         slots_ptr=slots,
+        positions_ptr=positions,
         parts=parts,
         heads=heads,
         topk=slots.shape[1],
         stride=slots.stride(0),
         capacity=len(rows),
         splits=splits,
-        log2_scale=scale * LOG2_E,
+        scoring=for_kernel(scoring),
         DIM=dim,
         DIM_V=dim_v,
         WIDTH=padded_dim(min(dim, VALUES.value)),

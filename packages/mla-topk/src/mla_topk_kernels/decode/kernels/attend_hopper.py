@@ -29,9 +29,10 @@ from ..._shared.gathering.loads import (
     split_item,
     thread_in_group,
 )
-from ...kernels import groups_hopper as groups
-from ...kernels.groups_hopper import HALF, HEADS, VALUES, Shared
-from ...kernels.primitives import LOG2_E, logaddexp, sink_of
+from ...absorbed.kernels import groups_hopper as groups
+from ...absorbed.kernels.groups_hopper import HALF, HEADS, VALUES, Shared
+from ...absorbed.kernels.primitives import LOG2_E, logaddexp, sink_of
+from ...absorbed.kernels.scoring import Maths
 from ..reference import ROTARY_AT, ROW_BYTES
 
 _UNPACK = Path(__file__).with_name("unpack.cuh").read_text("utf-8")
@@ -162,8 +163,28 @@ def _load_plain(
         groups.load_tile(shared, cache, rows, tile, cache.shape[1].value)
 
 
-def decode_hopper_kernel(dtype: str, dim: int, fp8: bool, page_size: int, gap: int) -> Any:
+def _rescorer(
+    maths: Maths | None, positions: Buffer, token: Expr, first_head: Expr, split: Expr, splits: Expr
+) -> groups.Rescore:
+    """A row of `positions` has the keys', and then the query's."""
+    if maths is None:
+        return None
+    row, last = T.int64(token), positions.shape[1] - 1
+
+    def rescore(product: Expr, head: Expr, slot: Expr, tile: Expr) -> Expr:
+        key = positions[row, T.min((split + tile * splits) * TILE + slot, last)]
+        return maths.score(product, first_head + head, positions[row, last], key)
+
+    return rescore
+
+
+def decode_hopper_kernel(
+    dtype: str, dim: int, fp8: bool, page_size: int, gap: int, maths: Maths | None
+) -> Any:
     sig, part_rows = Signature(dtype, dim, VALUES), T.dynamic("part_rows")
+    positions_type = T.StridedTensor(
+        (sig.tokens, T.dynamic("places")), (T.dynamic("step"), 1), "int32"
+    )
     cache_type = T.Tensor((sig.keys, ROW_BYTES), "uint8") if fp8 else sig.kv
     load = _load_fp8 if fp8 else _load_plain
     prelude = f"{PRELUDE}constexpr long long SLOTS_IN_PAGE = {page_size}, GAP = {gap};\n{_UNPACK}"
@@ -173,6 +194,7 @@ def decode_hopper_kernel(dtype: str, dim: int, fp8: bool, page_size: int, gap: i
         q: sig.q,
         cache: cache_type,
         slots: sig.indices,
+        positions: positions_type,
         sink: T.Tensor((T.dynamic("sinks"),), "float32"),
         out: T.Tensor((part_rows, sig.heads, VALUES), dtype),
         shifts: T.Tensor((part_rows, sig.heads), "float32"),
@@ -198,7 +220,8 @@ def decode_hopper_kernel(dtype: str, dim: int, fp8: bool, page_size: int, gap: i
                 head_sink = T.alloc_fragment((HEADS,), "float32")
                 for h in T.Parallel(HEADS):
                     head_sink[h] = sink_of(sink, first_head + h)
-                groups.run_left(shared, own, tile, tiles, 0, log2_scale, dim)
+                rescore = _rescorer(maths, positions, token, first_head, split, splits)
+                groups.run_left(shared, own, tile, tiles, 0, log2_scale, dim, rescore)
                 groups.finish_left(shared, own, tile, 0, head_sink)
                 fragments.store(out, row, first_head, 0, own.total)
                 for h in T.Parallel(HEADS):

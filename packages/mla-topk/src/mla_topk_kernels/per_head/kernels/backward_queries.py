@@ -4,16 +4,20 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..._shared import flash
+from ..._shared import flash, tile_ops
 from ..._shared.runtime.sizes import ceil_div
+from ..._shared.scoring import Scoring
 from ..._shared.triton_tools.addressing import View, row_pointers
-from ..._shared.triton_tools.softmax import LOG2_E
+from ..._shared.triton_tools.scoring import (
+    KernelScoring,
+    for_kernel,
+)
 from . import config
-from .mask import Mask, masks, walk_of
+from .mask import Mask, masks, position_at, walk_of
 from .primitives import as_batch, view_of
 
 
-@flash.Kernel
+@tile_ops.Kernel
 def topk_queries_kernel(
     q: View,
     grad_out: View,
@@ -22,7 +26,7 @@ def topk_queries_kernel(
     v_desc: tl.tensor_descriptor,
     statistics_ptr: tl.tensor,
     mask: Mask,
-    spoilt_ptr: tl.tensor,
+    checksum_ptr: tl.tensor,
     grad_q_ptr: tl.tensor,
     slab_start: tl.int32,
     slab_end: tl.int32,
@@ -31,34 +35,34 @@ def topk_queries_kernel(
     heads: tl.int32,
     kv_heads: tl.int32,
     at_once: tl.int32,
-    scale: tl.tensor,
-    log2_scale: tl.tensor,
+    scoring: KernelScoring,
     TILING: tl.constexpr,
 ) -> None:
     VALUES: tl.constexpr = TILING.values
     TAIL: tl.constexpr = TILING.tail
     tiles = tl.cdiv(slab_end - slab_start, TILING.rows)
-    head, turn = flash.take_turns(tiles, heads, at_once)
+    head, turn = tile_ops.take_turns(tiles, heads, at_once)
     tile, batch, kv_head = tiles - 1 - turn, 0 * head, head // (heads // kv_heads)
     first = slab_start + tile * TILING.rows
 
-    token = first + flash.rows(TILING)
-    queries = flash.fetch_parts(row_pointers(q, batch, token, head), token < slab_end, TILING)
-    upstream = flash.fetch(row_pointers(grad_out, batch, token, head), token < slab_end, VALUES)
+    token = first + tile_ops.rows(TILING)
+    queries = tile_ops.fetch_parts(row_pointers(q, batch, token, head), token < slab_end, TILING)
+    upstream = tile_ops.fetch(row_pointers(grad_out, batch, token, head), token < slab_end, VALUES)
     statistics = flash.load_statistics(statistics_ptr, head, token, padded, token < slab_end)
     k_descs = (k_desc, k_tail_desc) if TILING.tail_dim else (k_desc,)
     keys = flash.Keys(k_descs, v_desc, batch, kv_head, kv_head)
-    walk = walk_of(mask, tile, columns, spoilt_ptr, TILING)
+    place = flash.Place(head, first, (mask.key_ranges, slab_end), ())
+    walk = walk_of(mask, tile, columns, checksum_ptr, TILING)
     grad_q = flash.differentiate_queries(
-        queries, upstream, statistics, keys, walk, log2_scale, TILING
+        queries, upstream, statistics, keys, walk, scoring, place, TILING
     )
 
-    token = first + flash.rows(TILING)
+    token = first + tile_ops.rows(TILING)
     grad_q_ptr += (token.to(tl.int64) * heads + head) * (TILING.dim + TILING.tail_dim)
     if TILING.tail_dim:
         grad_q, grad_tail = grad_q
-        flash.store(grad_q_ptr + TILING.dim, token < slab_end, grad_tail * scale, TAIL)
-    flash.store(grad_q_ptr, token < slab_end, grad_q * scale, TILING)  # [queries, width]
+        tile_ops.store(grad_q_ptr + TILING.dim, token < slab_end, grad_tail * scoring.scale, TAIL)
+    tile_ops.store(grad_q_ptr, token < slab_end, grad_q * scoring.scale, TILING)  # [queries, width]
 
 
 def backward_queries(
@@ -69,7 +73,7 @@ def backward_queries(
     v: Tensor,
     indices: Tensor | None,
     key_ranges: Tensor,
-    scale: float,
+    scoring: Scoring,
 ) -> Tensor:
     """Return grad_q, given the statistics that `sums.prepare` wrote."""
     (_, heads, dim), (keys, kv_heads, dim_v) = q.shape, v.shape
@@ -77,10 +81,10 @@ def backward_queries(
     inputs = {
         "q": view_of(q),
         "grad_out": view_of(grad_out),
-        "k_desc": flash.describe(k, tiling),
-        "k_tail_desc": flash.describe_tail(k, tiling),
-        "v_desc": flash.describe(as_batch(v), tiling.values),
-        "spoilt_ptr": k.sum(dtype=torch.float32),
+        "k_desc": tile_ops.describe(k, tiling),
+        "k_tail_desc": tile_ops.describe_tail(k, tiling),
+        "v_desc": tile_ops.describe(as_batch(v), tiling.values),
+        "checksum_ptr": k.sum(dtype=torch.float32),
     }
     for slab, mask in masks(indices, key_ranges, keys, tiling, of_keys=False):
         topk_queries_kernel(
@@ -97,7 +101,6 @@ def backward_queries(
             heads=heads,
             kv_heads=kv_heads,
             at_once=heads // kv_heads * config.heads_at_once(keys, tiling),
-            scale=scale,
-            log2_scale=scale * LOG2_E,
+            scoring=for_kernel(scoring, position_at),
         )
     return grad_q

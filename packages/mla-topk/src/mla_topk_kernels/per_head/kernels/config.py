@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..._shared.flash import Tiling
 from ..._shared.flash.config import PORTABLE
 from ..._shared.runtime.card import architecture
 from ..._shared.runtime.sizes import ceil_div, padded_dim
+from ..._shared.tile_ops import Tiling
 
 SCRATCH_BYTES = 512 * 2**20  # for one slab's mask, or its probabilities
 SLAB_UNIT = 128  # every tile's rows divide this
@@ -18,22 +18,22 @@ RUN = 2048  # the slots or tiles that the kernels around the loops read at once
 GATHERED_KEYS = 64
 GATHERED_HEADS = 16
 
-# The most channels in the tiles of a key and its value: (forward, backward, ordered grad_q).
+# The most channels in the tiles of a key and its value: (forward, backward, grad_q when split).
 HOPPER = {
     256: (
-        Tiling(128, 64, 8, 2, 128, True),
-        Tiling(128, 64, 8, 2, None, True),
-        Tiling(128, 128, 8, 2, None, True),
+        Tiling(rows=128, step=64, warps=8, stages=2, max_registers=128, gluon=True),
+        Tiling(rows=128, step=64, warps=8, stages=2, gluon=True),
+        Tiling(rows=128, step=128, warps=8, stages=2, gluon=True),
     ),
     320: (
-        Tiling(128, 128, 8, 2, None, True),
-        Tiling(128, 64, 8, 2, None, True),
-        Tiling(128, 64, 8, 3, None, True),
+        Tiling(rows=128, step=128, warps=8, stages=2, gluon=True),
+        Tiling(rows=128, step=64, warps=8, stages=2, gluon=True),
+        Tiling(rows=128, step=64, warps=8, stages=3, gluon=True),
     ),
     512: (
-        Tiling(128, 64, 8, 2, None, True),
-        Tiling(64, 64, 8, 2, None, True),
-        Tiling(128, 32, 8, 2, None, True),
+        Tiling(rows=128, step=64, warps=8, stages=2, gluon=True),
+        Tiling(rows=64, step=64, warps=8, stages=2, gluon=True),
+        Tiling(rows=128, step=32, warps=8, stages=2, gluon=True),
     ),
 }
 
@@ -48,7 +48,7 @@ class TargetConfig(NamedTuple):
 
 @cache
 def _tilings(arch: int, dim: int, dim_v: int) -> list[Tiling]:
-    sizes = Tiling(0, 0, 0, 0).for_heads(dim, dim_v)
+    sizes = Tiling(rows=0, step=0, warps=0, stages=0).for_heads(dim, dim_v)
     channels = sizes.width + sizes.tail_width + sizes.values.width
     widest = max(sizes.width, sizes.values.width)
     if arch == 90:
@@ -56,7 +56,7 @@ def _tilings(arch: int, dim: int, dim_v: int) -> list[Tiling]:
     else:
         forward, backward = PORTABLE[padded_dim(max(dim, dim_v))]
         chosen = forward, backward, replace(backward, step=32, stages=1)  # a word of the mask
-    return [replace(tiling.for_heads(dim, dim_v), marked=True) for tiling in chosen]
+    return [replace(tiling.for_heads(dim, dim_v), bit_mask=True) for tiling in chosen]
 
 
 def forward_tiling(dim: int, dim_v: int) -> Tiling:
@@ -73,8 +73,14 @@ def queries_tiling(dim: int, dim_v: int) -> Tiling:
 
 def target_config(dim: int) -> TargetConfig:
     if architecture() == 90:
-        return TargetConfig(128, 128 if dim <= 192 else 64, 64, 8, 2 if dim > 128 else 3)
-    return TargetConfig(64, 64, 64, 4, 1)
+        return TargetConfig(
+            queries=128,
+            keys=128 if dim <= 192 else 64,
+            channels=64,
+            warps=8,
+            stages=2 if dim > 128 else 3,
+        )
+    return TargetConfig(queries=64, keys=64, channels=64, warps=4, stages=1)
 
 
 def gathers(q: Tensor, k: Tensor, indices: Tensor) -> bool:

@@ -4,26 +4,29 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..._shared import flash
+from ..._shared import flash, tile_ops
 from ..._shared.runtime.sizes import ceil_div
+from ..._shared.scoring import Scoring
 from ..._shared.triton_tools.addressing import View, row_pointers
-from ..._shared.triton_tools.softmax import LOG2_E
+from ..._shared.triton_tools.scoring import (
+    KernelScoring,
+    for_kernel,
+)
 from . import config, gather
-from .mask import Mask, masks, refuse_repeats, walk_of
+from .mask import Mask, masks, position_at, refuse_repeats, walk_of
 from .primitives import as_batch, view_of, with_sink
 
 
-@flash.Kernel
+@tile_ops.Kernel
 def topk_forward_kernel(
     q: View,
     k_desc: tl.tensor_descriptor,
     k_tail_desc: tl.tensor_descriptor,
     v_desc: tl.tensor_descriptor,
     mask: Mask,
-    spoilt_ptr: tl.tensor,
+    checksum_ptr: tl.tensor,
     sink_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    lse_ptr: tl.tensor,
+    results: tl.tuple,  # pointers
     slab_start: tl.int32,
     slab_end: tl.int32,
     columns: tl.int32,
@@ -31,27 +34,29 @@ def topk_forward_kernel(
     kv_heads: tl.int32,
     sinks: tl.int32,
     at_once: tl.int32,
-    log2_scale: tl.tensor,
+    scoring: KernelScoring,
     TILING: tl.constexpr,
 ) -> None:
+    out_ptr, lse_ptr = results
     VALUES: tl.constexpr = TILING.values
     tiles = tl.cdiv(slab_end - slab_start, TILING.rows)
-    head, turn = flash.take_turns(tiles, heads, at_once)
+    head, turn = tile_ops.take_turns(tiles, heads, at_once)
     tile, batch = tiles - 1 - turn, 0 * head
     first = slab_start + tile * TILING.rows
 
-    token = first + flash.rows(TILING)
-    queries = flash.fetch_parts(row_pointers(q, batch, token, head), token < slab_end, TILING)
-    walk = walk_of(mask, tile, columns, spoilt_ptr, TILING)
+    token = first + tile_ops.rows(TILING)
+    queries = tile_ops.fetch_parts(row_pointers(q, batch, token, head), token < slab_end, TILING)
+    walk = walk_of(mask, tile, columns, checksum_ptr, TILING)
     kv_head = head // (heads // kv_heads)
-    if TILING.tail_dim:
-        k_desc = k_desc, k_tail_desc
-    out, lse = flash.attend(queries, k_desc, v_desc, batch, kv_head, walk, log2_scale, TILING)
+    k_descs = (k_desc, k_tail_desc) if TILING.tail_dim else (k_desc,)
+    keys = flash.Keys(k_descs, v_desc, batch, kv_head, kv_head)
+    place = flash.Place(head, first, (mask.key_ranges, slab_end), ())
+    out, lse = flash.attend(queries, keys, walk, scoring, place, TILING)
 
     out, lse = with_sink(out, lse, tl.load(sink_ptr + head, head < sinks, -float("inf")))
-    token = first + flash.rows(VALUES)
+    token = first + tile_ops.rows(VALUES)
     row = token.to(tl.int64) * heads + head
-    flash.store(out_ptr + row * VALUES.dim, token < slab_end, out, VALUES)  # [queries, Dv]
+    tile_ops.store(out_ptr + row * VALUES.dim, token < slab_end, out, VALUES)  # [queries, Dv]
     tl.store(lse_ptr + row, lse, token < slab_end)
 
 
@@ -62,22 +67,22 @@ def forward(
     indices: Tensor | None,
     key_ranges: Tensor,
     sink: Tensor | None,
-    scale: float,
+    scoring: Scoring,
 ) -> tuple[Tensor, Tensor]:
     """Launch the forward. See `reference.forward`."""
     if indices is not None and config.gathers(q, k, indices):
         refuse_repeats(indices, key_ranges, len(k))
-        return gather.forward(q, k, v, indices, key_ranges, sink, scale)
+        return gather.forward(q, k, v, indices, key_ranges, sink, scoring)
     (tokens, heads, dim), (keys, kv_heads, dim_v) = q.shape, v.shape
     tiling = config.forward_tiling(dim, dim_v)
     out, lse = q.new_empty(tokens, heads, dim_v), q.new_empty(tokens, heads, dtype=torch.float32)
     k = as_batch(k)
     inputs = {
         "q": view_of(q),
-        "k_desc": flash.describe(k, tiling),
-        "k_tail_desc": flash.describe_tail(k, tiling),
-        "v_desc": flash.describe(as_batch(v), tiling.values),
-        "spoilt_ptr": v.sum(dtype=torch.float32),
+        "k_desc": tile_ops.describe(k, tiling),
+        "k_tail_desc": tile_ops.describe_tail(k, tiling),
+        "v_desc": tile_ops.describe(as_batch(v), tiling.values),
+        "checksum_ptr": v.sum(dtype=torch.float32),
         "sink_ptr": lse if sink is None else sink.contiguous(),
     }
     for slab, mask in masks(indices, key_ranges, keys, tiling, of_keys=False):
@@ -86,8 +91,7 @@ def forward(
             tiling,
             **inputs,
             mask=mask,
-            out_ptr=out,
-            lse_ptr=lse,
+            results=(out, lse),
             slab_start=slab.start,
             slab_end=slab.stop,
             columns=mask.entries.shape[1],
@@ -95,6 +99,6 @@ def forward(
             kv_heads=kv_heads,
             sinks=0 if sink is None else heads,
             at_once=heads // kv_heads * config.heads_at_once(keys, tiling),
-            log2_scale=scale * LOG2_E,
+            scoring=for_kernel(scoring, position_at),
         )
     return out, lse

@@ -11,8 +11,17 @@ import triton.language as tl
 from torch import Tensor
 
 from ..._shared.runtime.sizes import ceil_div
+from ..._shared.scoring import Scoring
 from ..._shared.triton_tools.addressing import View, load_rows, row_pointers, store_rows, tile_width
-from ..._shared.triton_tools.softmax import LN_2, LOG2_E, NO_SCORE, normalise, softmax_step
+from ..._shared.triton_tools.scoring import (
+    KernelScoring,
+    for_kernel,
+    pair,
+    probabilities,
+    score_gradients,
+    scores,
+)
+from ..._shared.triton_tools.softmax import NO_SCORE, normalise, softmax_step
 from . import config
 from .primitives import adjacent_slots, load_keys, load_range, log2_lse, view_of, with_sink
 
@@ -72,17 +81,17 @@ def gather_forward_kernel(
     indices_ptr: tl.tensor,
     ranges_ptr: tl.tensor,
     sink_ptr: tl.tensor,
-    out_ptr: tl.tensor,
-    lse_ptr: tl.tensor,
+    results: tl.tuple,  # pointers
     topk: tl.tensor,
     stride: tl.tensor,
     heads: tl.tensor,
     kv_heads: tl.tensor,
     sinks: tl.tensor,
-    log2_scale: tl.tensor,
+    scoring: KernelScoring,
     DIM: tl.constexpr,
     DIM_V: tl.constexpr,
 ) -> None:
+    out_ptr, lse_ptr = results
     token, choice = _choice(indices_ptr, ranges_ptr, topk, stride)
     kv_head, head, real = _own_heads(tl.program_id(1), heads, kv_heads)
     queries = _rows(q, token, head, real, DIM)  # [HEADS, D]
@@ -91,11 +100,12 @@ def gather_forward_kernel(
     for first in range(0, topk, KEYS):
         key, valid = _tile(choice, first)
         products = tl.dot(queries, _rows(k, key, kv_head, valid, DIM).T)  # [HEADS, KEYS]
-        products = tl.where(valid[None, :], products, -float("inf"))
-        p, decay, row_max, row_sum = softmax_step(products, log2_scale, row_max, row_sum)
+        at = pair(scoring, head[:, None], choice.end - 1, key[None, :])
+        products = tl.where(valid[None, :], scores(products, scoring, at), -float("inf"))
+        p, decay, row_max, row_sum = softmax_step(products, scoring.log2_scale, row_max, row_sum)
         values = _rows(v, key, kv_head, valid, DIM_V)
         total = tl.dot(p.to(values.dtype), values, total * decay[:, None])
-    out, lse = normalise(total, log2_scale, row_max, row_sum)
+    out, lse = normalise(total, scoring.log2_scale, row_max, row_sum)
     out, lse = with_sink(out, lse, tl.load(sink_ptr + head, real & (head < sinks), -float("inf")))
     store_rows(out_ptr + (token * heads + head) * DIM_V, real, out, DIM_V)
     tl.store(lse_ptr + token * heads + head, lse, real)
@@ -117,25 +127,21 @@ def gather_backward_kernel(
     v: View,
     indices_ptr: tl.tensor,
     ranges_ptr: tl.tensor,
-    out: View,
-    grad_out: View,
-    lse_ptr: tl.tensor,
-    grad_lse_ptr: tl.tensor,
-    grad_q_ptr: tl.tensor,
-    grad_k_ptr: tl.tensor,
-    grad_v_ptr: tl.tensor,
-    delta_ptr: tl.tensor,
+    saved: tl.tuple,  # the forward's results and their gradients
+    results: tl.tuple,  # pointers
     topk: tl.tensor,
     stride: tl.tensor,
     heads: tl.tensor,
     kv_heads: tl.tensor,
-    log2_scale: tl.tensor,
+    scoring: KernelScoring,
     DIM: tl.constexpr,
     DIM_V: tl.constexpr,
 ) -> None:
+    grad_q_ptr, grad_k_ptr, grad_v_ptr, delta_ptr = results
+    out, grad_out, lse_ptr, grad_lse_ptr = saved
     token, choice = _choice(indices_ptr, ranges_ptr, topk, stride)
     kv_head, head, real = _own_heads(tl.program_id(1), heads, kv_heads)
-    row, scale = token * heads + head, log2_scale * LN_2
+    row = token * heads + head
     queries = _rows(q, token, head, real, DIM)  # [HEADS, D]
     upstream = _rows(grad_out, token, head, real, DIM_V)
     outputs = _rows(out, token, head, real, DIM_V)
@@ -146,16 +152,22 @@ def gather_backward_kernel(
     for first in range(0, topk, KEYS):
         key, valid = _tile(choice, first)
         keys, values = _rows(k, key, kv_head, valid, DIM), _rows(v, key, kv_head, valid, DIM_V)
-        p = tl.exp2(tl.dot(keys, queries.T) * log2_scale - lse[None, :])  # [KEYS, HEADS]
-        grad_scores = p * (tl.dot(values, upstream.T) - delta[None, :])
+        products, at = (
+            tl.dot(keys, queries.T),
+            pair(scoring, head[None, :], choice.end - 1, key[:, None]),
+        )
+        p = probabilities(products, lse[None, :], scoring, at)  # [KEYS, HEADS]
+        grad_scores = score_gradients(
+            p, tl.dot(values, upstream.T), delta[None, :], products, scoring, at
+        )
         counts = valid[:, None] & real[None, :]
         p = tl.where(counts, p, 0.0).to(keys.dtype)
         grad_scores = tl.where(counts, grad_scores, 0.0).to(keys.dtype)
         grad_q = tl.dot(grad_scores.T, keys, grad_q)
         key_row = key.to(tl.int64) * kv_heads + kv_head
-        _scatter(grad_k_ptr, key_row, valid, tl.dot(grad_scores, queries) * scale, DIM)
+        _scatter(grad_k_ptr, key_row, valid, tl.dot(grad_scores, queries) * scoring.scale, DIM)
         _scatter(grad_v_ptr, key_row, valid, tl.dot(p, upstream), DIM_V)
-    store_rows(grad_q_ptr + row * DIM, real, grad_q * scale, DIM)
+    store_rows(grad_q_ptr + row * DIM, real, grad_q * scoring.scale, DIM)
     tl.store(delta_ptr + row, delta, real)
 
 
@@ -171,7 +183,7 @@ def gather_target_kernel(
     stride: tl.tensor,
     heads: tl.tensor,
     kv_heads: tl.tensor,
-    log2_scale: tl.tensor,
+    scoring: KernelScoring,
     DIM: tl.constexpr,
 ) -> None:
     """Here a program owns one tile of a query's slots, for all heads."""
@@ -182,13 +194,14 @@ def gather_target_kernel(
         kv_head, head, real = _own_heads(item, heads, kv_heads)
         lse = log2_lse(tl.load(lse_ptr + token * heads + head, real, float("inf")))
         products = tl.dot(_rows(k, key, kv_head, valid, DIM), _rows(q, token, head, real, DIM).T)
-        mass += tl.exp2(products * log2_scale - lse[None, :])
+        at = pair(scoring, head[None, :], choice.end - 1, key[:, None])
+        mass += probabilities(products, lse[None, :], scoring, at)
     slot = tl.program_id(1) * KEYS + tl.arange(0, KEYS)
     tl.store(mass_ptr + token * topk + slot, tl.where(valid, tl.sum(mass, 1), 0.0), slot < topk)
 
 
 def _common(
-    q: Tensor, k: Tensor, indices: Tensor, key_ranges: Tensor, scale: float
+    q: Tensor, k: Tensor, indices: Tensor, key_ranges: Tensor, scoring: Scoring
 ) -> dict[str, Any]:
     indices = adjacent_slots(indices)
     return {
@@ -200,7 +213,7 @@ def _common(
         "stride": indices.stride(0),
         "heads": q.shape[1],
         "kv_heads": k.shape[1],
-        "log2_scale": scale * LOG2_E,
+        "scoring": for_kernel(scoring),
         "DIM": q.shape[2],
         "num_stages": 2,
     }
@@ -217,15 +230,14 @@ def forward(
     indices: Tensor,
     key_ranges: Tensor,
     sink: Tensor | None,
-    scale: float,
+    scoring: Scoring,
 ) -> tuple[Tensor, Tensor]:
     out, lse = q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[:2], dtype=torch.float32)
     gather_forward_kernel[_grid(q, k)](
-        **_common(q, k, indices, key_ranges, scale),
+        **_common(q, k, indices, key_ranges, scoring),
         v=view_of(v),
         sink_ptr=lse if sink is None else sink.contiguous(),
-        out_ptr=out,
-        lse_ptr=lse,
+        results=(out, lse),
         sinks=0 if sink is None else len(sink),
         DIM_V=v.shape[2],
     )
@@ -242,32 +254,26 @@ def backward(
     key_ranges: Tensor,
     out: Tensor,
     lse: Tensor,
-    scale: float,
+    scoring: Scoring,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     grad_q, delta = q.new_empty(q.shape), lse.new_empty(lse.shape)
     grad_k, grad_v = lse.new_zeros(k.shape), lse.new_zeros(v.shape)
     gather_backward_kernel[_grid(q, k)](
-        **_common(q, k, indices, key_ranges, scale) | {"num_stages": 1, "num_warps": 8},
+        **_common(q, k, indices, key_ranges, scoring) | {"num_stages": 1, "num_warps": 8},
         v=view_of(v),
-        out=view_of(out),
-        grad_out=view_of(grad_out),
-        lse_ptr=lse.contiguous(),
-        grad_lse_ptr=grad_lse.contiguous(),
-        grad_q_ptr=grad_q,
-        grad_k_ptr=grad_k,
-        grad_v_ptr=grad_v,
-        delta_ptr=delta,
+        saved=(view_of(out), view_of(grad_out), lse.contiguous(), grad_lse.contiguous()),
+        results=(grad_q, grad_k, grad_v, delta),
         DIM_V=v.shape[2],
     )
     return grad_q, grad_k.to(k.dtype), grad_v.to(v.dtype), delta
 
 
 def mass(
-    q: Tensor, k: Tensor, indices: Tensor, key_ranges: Tensor, lse: Tensor, scale: float
+    q: Tensor, k: Tensor, indices: Tensor, key_ranges: Tensor, lse: Tensor, scoring: Scoring
 ) -> Tensor:
     """The target, before it is normalised."""
     result = lse.new_empty(indices.shape)
     gather_target_kernel[len(q), ceil_div(indices.shape[1], config.GATHERED_KEYS)](
-        **_common(q, k, indices, key_ranges, scale), lse_ptr=lse.contiguous(), mass_ptr=result
+        **_common(q, k, indices, key_ranges, scoring), lse_ptr=lse.contiguous(), mass_ptr=result
     )
     return result

@@ -16,9 +16,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..._shared import flash
+from ..._shared import tile_ops
+from ..._shared.flash.masks import bits as bit_masks
 from ..._shared.runtime.sizes import ceil_div
-from ...reference import REPEATED
+from ...softmax import REPEATED
 from . import config
 from .primitives import adjacent_slots, load_keys, load_range
 
@@ -30,8 +31,9 @@ class Mask(NamedTuple):
     """A kernel argument. Its rows of tiles are the slab's, and its columns the other side's."""
 
     counts: Any  # [rows]: the tiles that are not empty
-    entries: Any  # [rows, columns]: their entries, as `flash.Marked` takes them
+    entries: Any  # [rows, columns]: their entries, as `BitMaskWalk` takes them
     words: Any  # [rows, columns, a tile's rows, 4]
+    key_ranges: Any
 
 
 @triton.jit(
@@ -97,7 +99,7 @@ def arrange_kernel(
         count = tl.sum(chosen.to(tl.int32))
         entry = tl.where(count > 0, 2 * column + (count < QUERIES * KEYS), _EMPTY)
         pairs = chosen.T if OF_KEYS else chosen
-        flash.store_marks(mask.words + tile.to(tl.int64) * (4 * pairs.shape[0]), pairs)
+        bit_masks.store_bits(mask.words + tile.to(tl.int64) * (4 * pairs.shape[0]), pairs)
     tl.store(mask.entries + tile, entry)
 
 
@@ -118,13 +120,23 @@ def list_kernel(mask: Mask, columns: tl.tensor, RUN: tl.constexpr) -> None:
 
 @triton.jit
 def walk_of(
-    mask: Mask, row: tl.tensor, columns: tl.tensor, spoilt_ptr: tl.tensor, TILING: tl.constexpr
-) -> flash.Marked:
-    """The walk of one row of tiles. The number at `spoilt_ptr` is finite if the other side is."""
+    mask: Mask, row: tl.tensor, columns: tl.tensor, checksum_ptr: tl.tensor, TILING: tl.constexpr
+) -> bit_masks.BitMaskWalk:
+    """The walk of one row of tiles. The number at `checksum_ptr` is finite if the other side is."""
     first = row.to(tl.int64) * columns
     words_ptr = mask.words + first * (4 * TILING.rows)
-    spoilt = tl.load(spoilt_ptr) * 0 != 0
-    return flash.Marked(tl.load(mask.counts + row), mask.entries + first, words_ptr, spoilt)
+    nonfinite = tl.load(checksum_ptr) * 0 != 0
+    return bit_masks.BitMaskWalk(
+        tl.load(mask.counts + row), mask.entries + first, words_ptr, nonfinite
+    )
+
+
+@triton.jit
+def position_at(side: tl.tuple, index: tl.tensor) -> tl.tensor:
+    """The keys' side of a `flash.Place` is empty. The queries' has their ranges and their count."""
+    if len(side) > 0:
+        index = tl.load(side[0] + 2 * index + 1, index < side[1], 0) - 1
+    return index
 
 
 def _mark(indices: Tensor, key_ranges: Tensor, queries: range, keys: range, check: bool) -> Tensor:
@@ -156,7 +168,7 @@ def refuse_repeats(indices: Tensor, key_ranges: Tensor, keys: int) -> None:
 
 
 def masks(
-    indices: Tensor | None, key_ranges: Tensor, keys: int, tiling: flash.Tiling, of_keys: bool
+    indices: Tensor | None, key_ranges: Tensor, keys: int, tiling: tile_ops.Tiling, of_keys: bool
 ) -> Iterator[tuple[range, Mask]]:
     """Give each slab of the queries, or of the keys, with its mask, which the next overwrites."""
     own, others = (keys, len(key_ranges)) if of_keys else (len(key_ranges), keys)
@@ -165,7 +177,9 @@ def masks(
     slabs = list(config.slabs(own, 16 * columns + ceil_div(others, 8)))
     rows = ceil_div(len(slabs[0]), tiling.rows)
     shapes = (rows,), (rows, columns), (rows, columns, tiling.rows, 4)
-    mask = Mask(*(torch.empty(s, dtype=torch.int32, device=key_ranges.device) for s in shapes))
+    mask = Mask(
+        *(torch.empty(s, dtype=torch.int32, device=key_ranges.device) for s in shapes), key_ranges
+    )
     for slab in slabs:
         queries, own_keys = (range(others), slab) if of_keys else (slab, range(others))
         bits = (

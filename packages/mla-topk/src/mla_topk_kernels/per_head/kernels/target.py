@@ -12,9 +12,15 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..._shared.runtime.sizes import ceil_div
+from ..._shared.scoring import Scoring
 from ..._shared.triton_tools.addressing import load_tile, tile_geometry
-from ..._shared.triton_tools.softmax import LOG2_E
-from ...reference import normalized
+from ..._shared.triton_tools.scoring import (
+    KernelScoring,
+    for_kernel,
+    pair,
+    probabilities,
+)
+from ...softmax import normalized
 from . import config, gather
 from .primitives import adjacent_slots, as_batch, load_keys, load_range, log2_lse
 
@@ -34,7 +40,7 @@ def mass_kernel(
     width: tl.tensor,
     heads: tl.tensor,
     kv_heads: tl.tensor,
-    log2_scale: tl.tensor,
+    scoring: KernelScoring,
     DIM: tl.constexpr,
 ) -> None:
     QUERIES: tl.constexpr = q_desc.block_shape[2]
@@ -57,7 +63,8 @@ def mass_kernel(
             q = load_tile(q_desc, 0, head, first, channel)  # [QUERIES, CHANNELS]
             k = load_tile(k_desc, 0, head // (heads // kv_heads), key, channel)
             products = tl.dot(q, k.T, products)
-        mass += tl.exp2(products * log2_scale - lse[:, None])
+        at = pair(scoring, head, end[:, None] - 1, key + tl.arange(0, KEYS)[None, :])
+        mass += probabilities(products, lse[:, None], scoring, at)
     rows = mass_ptr + (token - slab_start).to(tl.int64) * columns * KEYS + key
     tl.store(rows[:, None] + tl.arange(0, KEYS)[None, :], mass, (token < slab_end)[:, None])
 
@@ -115,12 +122,12 @@ def target(
     indices: Tensor | None,
     key_ranges: Tensor,
     lse: Tensor,
-    scale: float,
+    scoring: Scoring,
     normalize: bool,
 ) -> Tensor:
     """Launch the target. See `reference.target`."""
     if indices is not None and config.gathers(q, k, indices):
-        result = gather.mass(q, k, indices, key_ranges, lse, scale)
+        result = gather.mass(q, k, indices, key_ranges, lse, scoring)
         return normalized(result) if normalize else result
     (tokens, heads, dim), (keys, kv_heads, _) = q.shape, k.shape
     tiles, key_ranges, by_head = (
@@ -146,7 +153,7 @@ def target(
             width=mass.shape[1],
             heads=heads,
             kv_heads=kv_heads,
-            log2_scale=scale * LOG2_E,
+            scoring=for_kernel(scoring),
             DIM=dim,
             num_warps=tiles.warps,
             num_stages=tiles.stages,

@@ -1,0 +1,1 @@
+../../../../../shared/src/attn_kernels_shared/scoring.py

@@ -1,0 +1,77 @@
+"""The forward loop. Several programs share a multiprocessor, and hide each other's softmax."""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    mbarrier,
+    warpgroup_mma_wait,
+)
+
+from ...tile_ops import along, smem
+from ...tile_ops.registers import product_layout
+from ...triton_tools.scoring import KernelScoring
+from ...triton_tools.softmax import exponentiate
+from ..masks import fetch_mask
+from ..masks.ranges import AnyWalk, position
+from ..operands import Keys
+from ..step import (
+    Place,
+    masked_scores,
+    move_nan_to_keys,
+)
+from . import pieces
+from .stages import refill_keys
+
+
+@gluon.jit
+def lane_sums(p: tl.tensor) -> tl.tensor:
+    """Sum each row within the four lanes that hold it, with no exchange: `[rows,4]`."""
+    return tl.sum(tl.sum(p.reshape(p.shape[0], p.shape[1] // 8, 4, 2), 1), 2)
+
+
+@gluon.jit
+def forward(
+    softmax: tl.tuple,
+    q: tl.tuple,
+    stages: tl.tuple,
+    keys: Keys,
+    walk: AnyWalk,
+    scoring: KernelScoring,
+    place: Place,
+    TILING: tl.constexpr,
+) -> tl.tuple:
+    total, row_max, sums = softmax  # [queries, value width], [queries], [queries, 4]
+    pairs: tl.constexpr = product_layout(TILING.step, TILING.warps)
+    VALUES: tl.constexpr = TILING.values
+    sum_rows: tl.constexpr = gl.SliceLayout(1, sums.type.layout)
+    all_k, all_v, filled = stages
+    queries, totals = [buffer.index(0) for buffer in q], pieces.cut(total, VALUES)
+    for step in range(walk.steps):
+        first = position(walk, step, TILING)
+        ahead = position(walk, step + TILING.stages - 1, TILING)
+        stage, mask = step % TILING.stages, fetch_mask(walk, step, first, TILING)
+        mbarrier.wait(filled.index(stage), step // TILING.stages & 1)
+        k = [smem.tile_in(tiles, stage) for tiles in all_k]  # [keys, width], and any tail
+        v = smem.tile_in(all_v, stage)
+        if TILING.bit_mask:  # noqa: SIM102 (the outer condition is decided when compiling)
+            if walk.has_nonfinite:
+                new_k, new_v = move_nan_to_keys(smem.read(k[0]), smem.read(v))
+                k[0].store(new_k)
+                v.store(new_v)
+                smem.fence()
+        products = smem.start_product(queries, k, pairs, TILING.dim)  # [queries, keys]
+        refill_keys(stages, keys, walk, step, ahead, TILING)
+        scores = masked_scores(
+            warpgroup_mma_wait(0, [products]), scoring, place, first, mask, TILING
+        )
+
+        p, decay, row_max = exponentiate(scores, scoring.log2_scale, row_max)
+        totals = [x * along(0, decay, x, TILING)[:, None] for x in totals]
+        sums *= gl.convert_layout(decay, sum_rows)[:, None]
+        rounded = smem.as_operand(p.to(v.dtype), totals[0])
+        running = pieces.start_adding(rounded, v, totals)
+        sums += lane_sums(p)  # before the product, this would spill
+        totals = pieces.finished(running, rounded)
+    smem.close_barriers(filled, TILING)
+    return pieces.joined(totals, VALUES), row_max, sums

@@ -1,0 +1,155 @@
+"""FlashAttention's three loops in plain Triton. Read these first.
+
+They run on every GPU but Hopper, and in the interpreter. q and k come as tuples: one tile, and a
+second for the tail of a head size such as 192. The gradients of q and k lack the softmax's scale.
+"""
+
+import triton
+import triton.language as tl
+
+from ..tile_ops import add_to_sums, finite
+from ..triton_tools.addressing import load_tile
+from ..triton_tools.scoring import KernelScoring, probabilities, score_gradients
+from ..triton_tools.softmax import softmax_step
+from .masks import fetch_mask, zero_masked
+from .masks.ranges import AnyWalk, position
+from .operands import Keys, Queries
+from .step import (
+    Place,
+    keys_probabilities,
+    locate,
+    masked_gradients,
+    masked_scores,
+    move_nan_to_keys,
+)
+
+
+@triton.jit
+def load_keys(keys: Keys, first: tl.tensor, TILING: tl.constexpr) -> tuple[tl.tuple, tl.tensor]:
+    """The tiles of k's parts and of v from token `first` on."""
+    k: tl.tuple = (load_tile(keys.k_descs[0], keys.batch, keys.k_head, first, 0),)
+    if TILING.tail_dim:
+        k = k[0], load_tile(keys.k_descs[1], keys.batch, keys.k_head, first, TILING.width)
+    return k, load_tile(keys.v_desc, keys.batch, keys.v_head, first, 0)
+
+
+@triton.jit
+def load_queries(queries: Queries, first: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
+    """The tiles of q's parts and of grad_out from token `first` on, lse and delta."""
+    q: tl.tuple = (load_tile(queries.q_descs[0], queries.batch, queries.head, first, 0),)
+    if TILING.tail_dim:
+        q = q[0], load_tile(queries.q_descs[1], queries.batch, queries.head, first, TILING.width)
+    grad_out = load_tile(queries.grad_out_desc, queries.grad_out_batch, queries.head, first, 0)
+    if TILING.bit_mask:
+        q, grad_out = [finite(part) for part in q], finite(grad_out)
+    lse = queries.statistics_desc.load([queries.lse_at + first])
+    return q, grad_out, lse, queries.statistics_desc.load([queries.delta_at + first])
+
+
+@triton.jit
+def forward(
+    softmax: tl.tuple,
+    q: tl.tuple,
+    keys: Keys,
+    walk: AnyWalk,
+    scoring: KernelScoring,
+    place: Place,
+    TILING: tl.constexpr,
+) -> tl.tuple:
+    """A block of queries attends to the walk's key tiles, in one pass with a running maximum."""
+    total, row_max, row_sum = softmax  # [queries, value width], [queries], [queries]
+    log2_scale = scoring.log2_scale
+    for step in range(walk.steps):
+        first = position(walk, step, TILING)
+        mask = fetch_mask(walk, step, first, TILING)
+        parts, v = load_keys(keys, first, TILING)
+        k = parts[0]  # [keys, width]
+        if TILING.bit_mask:
+            k, v = move_nan_to_keys(k, v)
+        products = tl.dot(q[0], k.T)  # [queries, keys]
+        if TILING.tail_dim:
+            products = tl.dot(q[1], parts[1].T, products)
+        scores = masked_scores(products, scoring, place, first, mask, TILING)
+        p, decay, row_max, row_sum = softmax_step(scores, log2_scale, row_max, row_sum)
+        total = tl.dot(p.to(v.dtype), v, total * decay[:, None])
+    return total, row_max, row_sum
+
+
+@triton.jit
+def backward(
+    k: tl.tuple,
+    v: tl.tensor,
+    grad_k: tl.tuple,
+    grad_v: tl.tensor,
+    queries: Queries,
+    walk: AnyWalk,
+    scoring: KernelScoring,
+    place: Place,
+    TILING: tl.constexpr,
+) -> tuple[tl.tuple, tl.tensor]:
+    """A block of keys meets the walk's query tiles, in five products.
+
+    Scores are held as [keys, queries], so that p and grad_scores feed grad_v and grad_k from the
+    registers. grad_q is added to fp32 sums atomically, unless the backward is split.
+    """
+    k, v = [finite(part) for part in k], finite(v)
+    for step in range(walk.steps):
+        first = position(walk, step, TILING)
+        mask = fetch_mask(walk, step, first, TILING)
+        q, grad_out, lse, delta = load_queries(queries, first, TILING)  # q: [queries, width]
+        products, grad_p = tl.dot(k[0], q[0].T), tl.dot(v, grad_out.T)  # [keys, queries]
+        if TILING.tail_dim:
+            products = tl.dot(k[1], q[1].T, products)
+        at = locate(products, scoring, place, first, True, TILING)
+        p = keys_probabilities(products, lse, scoring, at, mask, TILING)
+        grad_scores = score_gradients(p, grad_p, delta[None, :], products, scoring, at)
+        p, grad_scores = masked_gradients(p, grad_scores, mask, v.dtype, TILING)
+        grad_scores, row = grad_scores.to(v.dtype), first.to(tl.int64)
+        grad_v = tl.dot(p.to(v.dtype), grad_out, grad_v)
+        if not TILING.split:
+            add_to_sums(queries.sums_ptr + row * TILING.width, tl.dot(grad_scores.T, k[0]), TILING)
+        if TILING.tail_dim:
+            grad_k = tl.dot(grad_scores, q[0], grad_k[0]), tl.dot(grad_scores, q[1], grad_k[1])
+            if not TILING.split:
+                grad_q_tail = tl.dot(grad_scores.T, k[1])
+                add_to_sums(queries.tail_sums_ptr + row * TILING.tail_width, grad_q_tail, TILING)
+        else:
+            grad_k = (tl.dot(grad_scores, q[0], grad_k[0]),)  # [keys, width]
+    return grad_k, grad_v
+
+
+@triton.jit
+def backward_queries(
+    q: tl.tuple,
+    grad_out: tl.tensor,
+    grad_q: tl.tuple,
+    statistics: tl.tuple,
+    keys: Keys,
+    walk: AnyWalk,
+    scoring: KernelScoring,
+    place: Place,
+    TILING: tl.constexpr,
+) -> tl.tuple:
+    """The other half of a split backward: a block of queries meets key tiles, for grad_q.
+
+    Two of its three products repeat the first half's. In return no program adds to another's rows,
+    so the result is deterministic.
+    """
+    lse, delta = statistics
+    for step in range(walk.steps):
+        first = position(walk, step, TILING)
+        mask = fetch_mask(walk, step, first, TILING)
+        k, v = load_keys(keys, first, TILING)
+        products, grad_p = tl.dot(q[0], k[0].T), tl.dot(grad_out, v.T)  # [queries, keys]
+        if TILING.tail_dim:
+            products = tl.dot(q[1], k[1].T, products)
+        at = locate(products, scoring, place, first, False, TILING)
+        p = probabilities(products, lse[:, None], scoring, at)
+        grad_scores = score_gradients(p, grad_p, delta[:, None], products, scoring, at)
+        grad_scores = zero_masked(grad_scores, mask, TILING).to(v.dtype)
+        head = tl.dot(grad_scores, finite(k[0]), grad_q[0])
+        if TILING.tail_dim:
+            grad_q = head, tl.dot(grad_scores, finite(k[1]), grad_q[1])
+        else:
+            grad_q = (head,)
+    return grad_q

@@ -1,0 +1,135 @@
+"""Shared memory for the Gluon loops: a ring of stages that the copy engine (TMA) fills.
+
+A loop refills a stage just after it has started the next step's first products. All its warps must
+meet for that, and there they leave the tensor cores busy while they do.
+"""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+)
+
+# Both were renamed after Triton 3.6.
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
+start_copy = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+
+OPERAND = tl.constexpr(gl.NVMMASharedLayout(128, 16))  # a tile that the tensor cores read
+
+
+@gluon.jit
+def allocate(desc: tl.tensor_descriptor, TILING: tl.constexpr) -> gl.shared_memory_descriptor:
+    """Shared memory for one tile of a `[B,T,H,D]` in each stage."""
+    shape: tl.constexpr = [TILING.stages, 1, 1, TILING.step, desc.block_shape[3]]
+    return gl.allocate_shared_memory(desc.dtype, shape, desc.layout)
+
+
+@gluon.jit
+def tile_in(tiles: gl.shared_memory_descriptor, stage: tl.tensor) -> gl.shared_memory_descriptor:
+    """One stage's tile, as a matrix."""
+    return tiles.index(stage).reshape([tiles.shape[3], tiles.shape[4]])
+
+
+@gluon.jit
+def read(tile: gl.shared_memory_descriptor) -> tl.tensor:
+    """Bring a tile into the registers, to change it and store it back."""
+    return tile.load(gl.BlockedLayout([1, 8], [4, 8], [gl.num_warps(), 1], [1, 0]))
+
+
+@gluon.jit
+def start_tile(
+    descs: tl.tuple,
+    at: tl.tuple,
+    arrived: gl.shared_memory_descriptor,
+    rings: tl.tuple,
+    stage: tl.tensor,
+    wanted: tl.tensor,
+) -> None:
+    """Start copying the tile `at` a batch, head and token, and its tail if it has one."""
+    for part in gl.static_range(len(descs)):
+        place = [at[0], at[1], at[2], part * descs[0].block_shape[3]]
+        start_copy(descs[part], place, arrived, rings[part].index(stage), wanted)
+
+
+@gluon.constexpr_function
+def piece_sizes(dim: int, width: int) -> tuple[int, ...]:
+    """The fewest runs of channels, each a power of two, that cover `dim` with little to spare."""
+    rest = max(16, 1 << (dim - width // 2 - 1).bit_length())
+    return (width,) if not dim > width // 2 > rest else (width // 2, rest)
+
+
+@gluon.jit
+def start_product(
+    rows: tl.tuple, columns: tl.tuple, layout: tl.constexpr, dim: tl.constexpr = 0
+) -> tl.tensor:
+    """Start rows·columnsᵀ, for tiles in shared memory and their tails if they have them.
+
+    Given the tiles' `dim`, it skips most of the zeros that fill them up to a power of two.
+    """
+    PIECES: tl.constexpr = piece_sizes(dim, rows[0].shape[1])
+    total = gl.full([rows[0].shape[0], columns[0].shape[0]], 0, tl.float32, layout)
+    for i in gl.static_range(len(PIECES)):
+        a = rows[0].slice(i * PIECES[0], PIECES[i], 1)
+        b = columns[0].slice(i * PIECES[0], PIECES[i], 1)
+        total = warpgroup_mma(a, b.permute([1, 0]), total, use_acc=i > 0, is_async=True)
+    if len(rows) > 1:
+        total = warpgroup_mma(rows[1], columns[1].permute([1, 0]), total, is_async=True)
+    return total
+
+
+@gluon.jit
+def as_operand(x: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Let a tile in the registers be the left side of a product that adds to `total`."""
+    return gl.convert_layout(x, gl.DotOperandLayout(0, total.type.layout, k_width=2))
+
+
+@gluon.jit
+def hidden_zero(first: tl.tensor) -> tl.tensor:
+    """0 for any token, though the compiler cannot tell, with which a loop indexes a `buffer`.
+
+    Given a constant, it would hold every product's addresses in registers across the loop.
+    """
+    return first >> 31
+
+
+@gluon.jit
+def buffer(
+    rows: tl.constexpr, width: tl.constexpr, dtype: tl.constexpr
+) -> gl.shared_memory_descriptor:
+    """Shared memory for one tile, behind an index that a loop can hide from the compiler."""
+    return gl.allocate_shared_memory(dtype, [1, rows, width], OPERAND)
+
+
+@gluon.jit
+def buffer_of(tile: tl.tensor) -> gl.shared_memory_descriptor:
+    """Put a tile where the tensor cores can read it, once `fence` has been called."""
+    place = buffer(tile.shape[0], tile.shape[1], tile.dtype)
+    place.index(0).store(tile)
+    return place
+
+
+@gluon.jit
+def fence() -> None:
+    """Let the tensor cores and the copy engine see what all threads wrote to shared memory."""
+    fence_async_shared()
+    barrier()
+
+
+@gluon.jit
+def open_barriers(TILING: tl.constexpr) -> gl.shared_memory_descriptor:
+    """One barrier for each stage, which completes a phase whenever the stage has been filled."""
+    filled = gl.allocate_shared_memory(tl.int64, [TILING.stages, 1], mbarrier.MBarrierLayout())
+    for stage in gl.static_range(tl.constexpr(TILING.stages)):
+        mbarrier.init(filled.index(stage), count=1)
+    return filled
+
+
+@gluon.jit
+def close_barriers(filled: gl.shared_memory_descriptor, TILING: tl.constexpr) -> None:
+    barrier()
+    for stage in gl.static_range(tl.constexpr(TILING.stages)):
+        mbarrier.invalidate(filled.index(stage))
