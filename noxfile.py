@@ -158,6 +158,18 @@ def test_integration(session: nox.Session) -> None:
     pytest(session, ROOT / "tests_integration")
 
 
+@nox.session
+@removed_in_ci
+def docs(session: nox.Session) -> None:
+    """Build the website with its API reference in build/site. A broken link fails."""
+    session.install("mkdocs==1.6.1", "mkdocstrings-python==2.0.12")
+    pages = ROOT / "build/pages"
+    shutil.rmtree(pages, ignore_errors=True)
+    skipped = shutil.ignore_patterns(".*", "__pycache__", "build", "dist", "src", "tests*")
+    shutil.copytree(ROOT, pages, ignore=skipped)
+    session.run("mkdocs", "build")
+
+
 @nox.session(default=False)
 def demo(session: nox.Session) -> None:
     """Train a small model. Its options follow `--`, such as `-- --method hash`."""

@@ -205,14 +205,15 @@ def scaling() -> Iterator[Row]:
 
 
 def modes() -> Iterator[Row]:
-    """Beside each usual time, that in deterministic mode and that with a 99 KiB card's tiles."""
-    settings = {"ms": nullcontext, "deterministic": _repeating, "as sm_86": _as_sm_86}
+    """The time in deterministic mode and with a 99 KiB card's tiles, over the usual time."""
+    settings = {"deterministic": _repeating, "as sm_86": _as_sm_86}
     for name, (make, tokens) in OPS.items():
         row: Row = {"case": name}
         whole = make(tokens).whole()
+        usual = bench.median_ms(whole, budget_ms=30)
         for column, setting in settings.items():
             with setting():
-                row[column] = bench.median_ms(whole, budget_ms=30)
+                row[column] = bench.median_ms(whole, budget_ms=30) / usual
         yield row
 
 

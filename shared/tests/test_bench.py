@@ -6,7 +6,7 @@ import torch
 from attn_kernels_shared.dev import bench, report
 from attn_kernels_shared.dev.testing import random_indices
 
-README = "<!-- environment -->\n<!-- /environment -->\n<!-- speed -->\nold\n<!-- /speed -->\nend"
+README = "<!-- speed -->\nold\n<!-- /speed -->\nend"
 ROWS = [
     {"case": "small", "implementation": "ours", "ms": 0.5},
     {"case": "small", "implementation": "peer", "ms": 123.4},
@@ -20,8 +20,8 @@ def test_report(tmp_path):
     stored = tmp_path / "benchmarks" / "results.json"
     report.write_report(RESULTS, stored, "speed", "ms")
     text = (tmp_path / "README.md").read_text()
-    assert "Measured on A card, torch 2.\n" in text
-    assert text.endswith("| small | ours | 0.500 |\n|  | peer | 123 |\n<!-- /speed -->\nend")
+    table = "| small | ours | 0.500 |\n|  | peer | 123 |\n"
+    assert text.endswith(f"{table}\nMeasured on A card, torch 2.\n<!-- /speed -->\nend")
     assert json.loads(stored.read_text()) == RESULTS
     assert stored.with_suffix(".png").read_bytes().startswith(b"\x89PNG")
 
@@ -32,8 +32,8 @@ def test_report(tmp_path):
         )
         text = (tmp_path / "README.md").read_text()
         assert ("Measured on A card" in text) == (suite == "more")
-        assert text.endswith("Measured on B.\n<!-- /more -->") == (suite == "more")
-        assert text.count("Measured on B.") == 1
+        assert text.endswith("Measured on B.\n<!-- /more -->")
+        assert text.count("Measured on B.") == 1 + (suite == "speed")
 
 
 @pytest.mark.parametrize("factor", [1.1, float("nan")])

@@ -59,6 +59,7 @@ def test_scales(make, scale):
     assert_matches_definition(*make(1, 200, 2, 64), scale=scale)
 
 
+@pytest.mark.original_maths
 def test_attention_to_the_previous_token(make):
     """With P a shift and β = 1, a tile's inverse is dense and its entries do not decay."""
     (q, k, v, beta), grad_out = make(1, 200, 2, 64, beta_range=(1, 1))

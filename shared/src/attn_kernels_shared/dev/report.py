@@ -42,10 +42,9 @@ def fill_readme(text: str, results: dict[str, Any], sweeps: Sequence[str] = ()) 
         name: markdown_table(_side_by_side(rows) if name in sweeps else rows)
         for name, rows in results["suites"].items()
     }
-    for name, environment in results.get("elsewhere", {}).items():
-        blocks[name] += f"\n\n{_measured_on(environment)}"
-    blocks["environment"] = _measured_on(results["environment"])
     for name, block in blocks.items():
+        environment = results.get("elsewhere", {}).get(name, results["environment"])
+        block += f"\n\n{_measured_on(environment)}"
         span = re.search(f"<!-- {name} -->\n(.*?)<!-- /{name} -->", text, re.DOTALL)
         if span is None:
             raise ValueError(f"the README needs the lines <!-- {name} --> and <!-- /{name} -->")
