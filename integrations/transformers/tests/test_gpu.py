@@ -228,7 +228,10 @@ def test_compiling_leaves_the_pattern_of_drops_as_it_is(dynamic):
 @each("glm_moe_dsa", "qwen4", *METHODS)
 def test_trainer_with_adapters_and_checkpointing(name, tmp_path):
     rows = [{"input_ids": x, "labels": x} for x in (torch.arange(160) % VOCAB + 1).view(8, 20)]
-    adapters = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+    own = ["b_proj"] if name == "deltaformer" else None
+    adapters = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules="all-linear", modules_to_save=own
+    )
     arguments = transformers.TrainingArguments(
         tmp_path,
         use_cpu=DEVICE == "cpu",

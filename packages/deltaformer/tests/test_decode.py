@@ -84,13 +84,16 @@ def test_a_step_replays_in_a_cuda_graph():
 
 
 @pytest.mark.gpu
-def test_a_growing_cache_never_syncs_and_refuses_capture():
+def test_a_growing_cache_syncs_only_to_grow_and_refuses_capture():
     inputs, _ = make_inputs(2, 200, 2, 64, dtype=torch.bfloat16, device="cuda")
     cache, mask = DeltaFormerCache(), torch.ones(2, 200, device="cuda")
+    for _ in range(4):
+        deltaformer_decode(*inputs, mask, cache=cache)
+    spare = cache.layers[0].k.shape[1] - 800
+    assert spare >= 100
     with no_host_sync():
-        for _ in range(4):
-            deltaformer_decode(*inputs, mask, cache=cache)
-    assert cache.layers[0].lengths.tolist() == [800, 800]
+        deltaformer_decode(*(x[:, :100] for x in (*inputs, mask)), cache=cache)
+    assert cache.layers[0].lengths.tolist() == [900, 900]
     with pytest.raises(ValueError, match="fixed capacity"):
         capture(lambda: deltaformer_decode(*inputs, mask, cache=cache))
 

@@ -59,6 +59,7 @@ def test_state_dict_is_flas(options):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.original_maths
 def test_output_is_flas(options, monkeypatch):
     module = pytest.importorskip("fla.layers.deltaformer")
     naive = pytest.importorskip("fla.ops.deltaformer.naive").naive_deltaformer_attn

@@ -8,6 +8,7 @@ from deltaformer_kernels._shared.dev.testing import output_and_gradients
 from deltaformer_kernels.testing import make_inputs
 
 
+@pytest.mark.original_maths
 def test_definition_matches_fla():
     naive = pytest.importorskip("fla.ops.deltaformer.naive").naive_deltaformer_attn
     inputs, grad_out = make_inputs(2, 70, 3, 16, beta_range=(-1, 2))

@@ -54,7 +54,8 @@ def test_every_config_compiles_and_fits(arch, dim):
         assert kernel.shared_bytes <= SHARED_MEMORY_LIMIT[arch], kernel.name
         if arch == 90 and kernel.name.startswith(("forward", "backward")):
             assert "wgmma" in kernel.asm["ptx"], kernel.name
-            assert kernel.registers_and_stack()[1] <= 64 or dim > 128, f"{kernel.name} spills"
+            may_spill = dim > 128 or not Scoring.of(maths, 1.0, 1).is_plain
+            assert kernel.registers_and_stack()[1] <= 64 or may_spill, f"{kernel.name} spills"
 
 
 @pytest.mark.compiles

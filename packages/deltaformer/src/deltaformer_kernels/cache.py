@@ -30,7 +30,7 @@ class LayerCache:
     lengths: Tensor
     bound: int
 
-    def make_room(self, tokens: int) -> None:
+    def grow_for(self, tokens: int) -> None:
         """Grow if need be. Padding, `crop` and `reset` leave the lengths below their bound."""
         self.bound += tokens
         if self.bound > (capacity := self.u.shape[1]):
@@ -105,5 +105,5 @@ class DeltaFormerCache:
             raise TypeError(f"q must have the cache's dtype, {layer.u.dtype}, got {q.dtype}")
         if self.capacity is None:
             refuse_capture(q)
-            layer.make_room(q.shape[1])
+            layer.grow_for(q.shape[1])
         return layer

@@ -19,7 +19,8 @@ from .softmax import LN_2, LOG2_E
 @triton.jit
 def _tanh(x: tl.tensor) -> tl.tensor:
     """libdevice's does not run in the interpreter. The series serves where the quotient cancels."""
-    quotient = 1 - 2 / (tl.exp2(x * (2 / LN_2)) + 1)
+    root = tl.rsqrt(tl.exp2(x * (2 / LN_2)) + 1)  # a division takes more instructions
+    quotient = 1 - 2 * root * root
     return tl.where(tl.abs(x) < 0.03, x - x * x * x * (1 / 3), quotient)
 
 
