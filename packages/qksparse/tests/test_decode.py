@@ -119,8 +119,9 @@ def test_reordering_cropping_and_resetting(device, dtype, rows):
     inputs, buckets = ([x[rows] for x in group] for group in (inputs, buckets))
     out = in_steps(inputs, buckets, cache, [38, 40])
     for row, length in enumerate([*[33, 20][: len(rows) - 1], 0]):
-        buckets[1][row, length:38] = -1
-    assert_is_the_end(out, inputs, buckets)
+        kept = [*range(length), 38, 39]
+        own = ([x[row, None, kept] for x in group] for group in (inputs, buckets))
+        assert_is_the_end(out[row, None], *own)
 
 
 @pytest.mark.parametrize("kind", [QKSparseAttention, HashAttention])

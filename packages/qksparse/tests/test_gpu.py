@@ -94,6 +94,7 @@ def test_the_papers_size_repeats_and_matches_the_chunked_reference():
 
 @pytest.mark.parametrize("card", [86, 90])
 @pytest.mark.parametrize("kv_heads", [4, 24])
+@pytest.mark.original_maths
 def test_the_forward_waits_for_the_keys_that_it_copies(kv_heads, card):
     """New inputs in each turn, or else a stale copy would hold the right keys."""
     group = 24 // kv_heads

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from . import inputs, library
+from . import inputs, library, reference
 from ._shared.offsets import prepare_slots
 
 
@@ -26,7 +26,8 @@ def indexer_bwd_interface(
     indices = prepare_slots("topk_indices", topk_indices, q)
     grad_scores = inputs.per_slot("index_score", index_score, indices, q)
     grad_scores = grad_scores - inputs.per_slot("attn_score", attn_score, indices, q)
-    if q.dtype == torch.float16:  # its kernel path scales each row by the largest value in it
+    # The fp16 kernels scale each row by its largest value, and only a ReLU discards what it masks.
+    if q.dtype == torch.float16 or reference.SLOPES != [0, 1]:
         visible = ranges.diff(dim=1)
         grad_scores = torch.where((indices >= 0) & (indices < visible), grad_scores, 0)
     ones = grad_scores.new_ones(q.shape[0])
