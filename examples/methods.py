@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from attn_kernels_shared.demo.model import Mixer
 from attn_kernels_shared.layers import rope_tables, rotate
-from attn_kernels_shared.references import masked_attention
 from qksparse_kernels import HashAttention, QKSparseAttention, lsh_buckets, reference
 from qksparse_kernels.ops import random_keep, unit_keys
 
@@ -43,7 +42,8 @@ class Dense(Mixer):
 class DenseByDefinition(Dense):
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         causal = torch.ones(q.shape[2], q.shape[2], dtype=torch.bool, device=q.device).tril()
-        return masked_attention.attend(q, k, v, causal, q.shape[3] ** -0.5)[0]
+        scores = (q @ k.mT * q.shape[3] ** -0.5).masked_fill(~causal, -torch.inf)
+        return scores.softmax(-1).to(v.dtype) @ v
 
 
 class _Rotary:

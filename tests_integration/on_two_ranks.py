@@ -132,6 +132,17 @@ def tensor_parallel_dsa(mesh):
     check(indexer.quantize_fp8, index[0])
 
 
+def heads_are_numbered_across_ranks(mesh):
+    def alibi(s, at, p, ops):
+        return s - ops.exp2(-8 * (at.head + 1) / at.heads) * ops.abs(at.query - at.key)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for package in (deltaformer, mla, mosaic, qksparse):
+            patch.setattr(package.maths, "score", alibi)
+        tensor_parallel_attention(mesh)
+        tensor_parallel_dsa(mesh)
+
+
 def tensor_parallel_mosaic_layer(mesh):
     alone = mosaic.MosaicAttention(mosaic.MosaicConfig(32, 4, 2, 1, True, 100, 10, 16, 1), False)
     for rope in (alone.q_rope, alone.k_rope):
@@ -198,6 +209,7 @@ CHECKS = [
     data_parallel,
     tensor_parallel_attention,
     tensor_parallel_dsa,
+    heads_are_numbered_across_ranks,
     tensor_parallel_mosaic_layer,
     tensor_parallel_mla_layer,
     refusals,

@@ -80,12 +80,19 @@ def test_rocm_is_not_taken_for_cuda(monkeypatch):
         check_card.__wrapped__(0)
 
 
-@pytest.mark.parametrize("package", ["dsa_indexer", "mla_topk"])
-@pytest.mark.parametrize("part", ["kernels", "decode.kernels"])
-def test_an_unwritable_tilelang_folder_is_named(package, part, tmp_path):
+@pytest.mark.parametrize(
+    "module",
+    [
+        "dsa_indexer_kernels.kernels",
+        pytest.param("dsa_indexer_kernels.decode.kernels", marks=pytest.mark.release),
+        "mla_topk_kernels.absorbed.kernels",
+        pytest.param("mla_topk_kernels.decode.kernels", marks=pytest.mark.release),
+    ],
+)
+def test_an_unwritable_tilelang_folder_is_named(module, tmp_path):
     pytest.importorskip("tilelang")
     (tmp_path / "home").touch()
     env = subprocess_env(HOME=str(tmp_path / "home"), PYTHONPATH=os.pathsep.join(sys.path))
-    command = sys.executable, "-c", f"import {package}_kernels.{part}"
+    command = sys.executable, "-c", f"import {module}"
     child = subprocess.run(command, env=env, capture_output=True, text=True)
     assert "Set TILELANG_CACHE_DIR to a folder that you can write to" in child.stderr

@@ -1,46 +1,77 @@
-"""A fork's edit of the score, as `docs/forking.md` gives it, reaches its kernels' tests."""
+"""`nox -s fork` makes a package that installs, and whose every path follows an edit of maths.py."""
 
-import os
 import re
-import shutil
-import subprocess
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parents[1]
-DIFFS = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/forking.md").read_text("utf-8"), re.DOTALL)
+import pytest
+from commands import ROOT, run, succeed
+
+EDITS = {path.stem: path for path in sorted(ROOT.glob("examples/forks/*.diff"))}
+PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
+PYTEST = sys.executable, "-m", "pytest", "-qx"
 
 
-def apply(diff, package):
-    """Each diff names its file, then has pairs of an old line and a new one."""
-    header, *lines = diff.splitlines()
-    path = package / header.removeprefix("# ")
-    text = path.read_text("utf-8")
-    for old, new in zip(lines[::2], lines[1::2], strict=True):
-        assert text.count(old[1:]) == 1, old
-        text = text.replace(old[1:], new[1:])
-    path.write_text(text, "utf-8")
+def fork(package, folder):
+    succeed(sys.executable, "-m", "nox", "-s", "fork", "--", package, folder, cwd=ROOT)
+    return folder
 
 
-def test_the_kernels_tests_follow_an_edit_of_the_score(tmp_path):
-    fork = shutil.copytree(ROOT / "packages/qksparse", tmp_path / "fork")
+def edited_fork(edit, tmp_path):
+    (package,) = (name for name in PACKAGES if edit.startswith(name))
+    folder = fork(package, tmp_path / "my-method")
+    succeed("git", "apply", "-p0", EDITS[edit], cwd=folder / "src/my_method_kernels")
+    return folder
 
-    def run(tests, **env):
-        command = sys.executable, "-m", "pytest", "-qx", "-m", "not gpu", "-k", tests, "tests"
-        child = subprocess.run(
-            command, cwd=fork, env={**os.environ, **env}, capture_output=True, text=True
-        )
-        return child.returncode, child.stdout[-3000:]
 
-    in_the_reference, in_the_kernels = DIFFS
-    apply(in_the_reference, fork / "src/qksparse_kernels")
-    code, output = run("test_attention and softcap", TRITON_INTERPRET="1")
-    assert code == 1
-    assert "out: the RMS error is" in output, "the kernels must be found to lag behind"
+@pytest.mark.parametrize("edit", EDITS)
+def test_each_edit_is_a_few_lines_of_one_file(edit, tmp_path):
+    diff = EDITS[edit].read_text("utf-8")
+    assert re.findall(r"^\+\+\+ (.*)", diff, re.MULTILINE) == ["maths.py"]
+    assert len(re.findall(r"^[-+] ", diff, re.MULTILINE)) <= 25
+    maths = edited_fork(edit, tmp_path) / "src/my_method_kernels/maths.py"
+    added = {line[1:] for line in diff.splitlines() if line.startswith("+ ")}
+    assert added <= set(maths.read_text("utf-8").splitlines())
 
-    apply(in_the_kernels, fork / "src/qksparse_kernels")
-    for code, output in (
-        run("test_attention and softcap", TRITON_INTERPRET="1"),
-        run("test_attention and softcap or test_a_softcap_compiles"),
-    ):
-        assert code == 0, output
+
+def test_the_guide_shows_the_edit_that_is_tested():
+    (shown,) = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/forking.md").read_text("utf-8"), re.S)
+    assert shown == EDITS["qksparse-alibi"].read_text("utf-8")
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_a_fork_installs_for_editing_under_its_new_name(package, tmp_path):
+    folder, site = fork(package, tmp_path / "my-method"), tmp_path / "site"
+    pip = sys.executable, "-m", "pip", "install", "--no-build-isolation", "--no-deps"
+    succeed(*pip, "--target", site, "--editable", folder)
+    program = (
+        "import site; site.addsitedir('site'); import my_method_kernels as m; print(m.__file__)"
+    )
+    assert Path(succeed(sys.executable, "-c", program, cwd=tmp_path).strip()).is_relative_to(folder)
+    assert list(site.glob("my_method_kernels-*.dist-info"))
+
+
+def test_a_fork_does_not_overwrite_a_folder(tmp_path):
+    (tmp_path / "mine").mkdir()
+    child = run(
+        sys.executable, "-m", "nox", "-s", "fork", "--", "mosaic", tmp_path / "mine", cwd=ROOT
+    )
+    assert child.returncode != 0
+    assert "already exists" in child.stderr
+
+
+def test_a_forks_tests_find_a_wrong_slope(tmp_path):
+    folder = fork("qksparse", tmp_path / "my-method")
+    maths = folder / "src/my_method_kernels/maths.py"
+    maths.write_text(maths.read_text("utf-8").replace("return s\n", "return 2 * s\n"), "utf-8")
+    tests = "-m", "interpreted and not gpu", "tests/test_attention.py"
+    child = run(*PYTEST, *tests, cwd=folder, TRITON_INTERPRET="1")
+    assert child.returncode == 1
+    assert re.search("grad_q.*the RMS error is", child.stdout)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edited_fork_passes_its_own_tests(edit, tmp_path):
+    """With a GPU, that includes its GPU tests."""
+    succeed(*PYTEST, "-m", "gpu or not release", cwd=edited_fork(edit, tmp_path))

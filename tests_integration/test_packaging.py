@@ -4,27 +4,14 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from commands import ROOT, run, succeed
 
-ROOT = Path(__file__).parents[1]
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("packages/*/pyproject.toml"))
 each_package = pytest.mark.parametrize("folder", PACKAGES)
-
-
-def run(*command, cwd=None, **env):
-    return subprocess.run(
-        list(map(str, command)), cwd=cwd, env={**os.environ, **env}, capture_output=True, text=True
-    )
-
-
-def succeed(*command, **options):
-    child = run(*command, **options)
-    assert child.returncode == 0, child.stdout[-3000:] + child.stderr[-3000:]
-    return child.stdout
 
 
 def module_of(folder):
@@ -92,15 +79,6 @@ def test_from_a_git_url(folder, tmp_path):
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "test"]):
         succeed("git", *identity, *command, cwd=repo)
     install(tmp_path / "site", f"git+{repo.as_uri()}#subdirectory=packages/{folder}")
-    assert_readme_runs(folder, tmp_path / "site")
-
-
-@each_package
-def test_a_fork_installs_and_passes_its_tests(folder, tmp_path):
-    fork = tmp_path / "fork"
-    succeed("cp", "-rL", ROOT / "packages" / folder, fork)
-    succeed(sys.executable, "-m", "pytest", "-q", "tests/test_reference.py", cwd=fork)
-    install(tmp_path / "site", fork)
     assert_readme_runs(folder, tmp_path / "site")
 
 

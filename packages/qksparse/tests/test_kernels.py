@@ -66,8 +66,8 @@ def test_a_softcap_compiles_and_is_absent_when_unused():
             launch_all(256, 2, 2, 64, long_runs=True, softcap=softcap)
     for name in ("forward_kernel", "backward_kernel"):
         plain, capped = (k.asm["ttgir"] for k in compiled if k.name == name)
-        assert "softcap" in capped
-        assert "softcap" not in plain
+        assert "maths.py" in capped  # among the source locations of its instructions
+        assert "maths.py" not in plain
 
 
 @pytest.mark.compiles

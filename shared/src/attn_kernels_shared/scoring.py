@@ -1,6 +1,6 @@
 """Applying a package's `maths.py` to a call: its parameters, and its scores in PyTorch.
 
-`triton_tools/scoring.py` and mla-topk's `tilelang_scoring.py` do the same inside kernels.
+`triton_tools/scoring.py` and mla-topk's `kernels/scoring.py` do the same inside kernels.
 """
 
 import math

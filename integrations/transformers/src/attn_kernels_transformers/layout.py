@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .forwards import Call
 
-COPIED = 2**16  # this many cached keys are copied sooner than the host picks some out
+COPIED = 2**16  # copying this many cached keys costs less than the CPU overhead of selecting
 
 
 class Layout(NamedTuple):

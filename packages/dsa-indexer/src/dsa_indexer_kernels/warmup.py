@@ -80,7 +80,7 @@ def dense_indexer_kl_loss(
         return losses.sum(), *grads
 
     with torch.no_grad():
-        if 0 < tokens <= slice_size:  # nothing to join, which a short step's host would feel
+        if 0 < tokens <= slice_size:  # joining one slice would only add CPU overhead
             loss, grad_q, grad_weights, grad_k = of_slice(slice(0, tokens))
         else:
             loss = q.new_zeros((), dtype=precise)

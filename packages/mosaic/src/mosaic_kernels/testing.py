@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,7 +45,7 @@ def assert_sparse_matches_definition(
     block_indices: Tensor,
     block_size: int,
     scale: float | None = None,
-    **parameters: float | None,
+    **parameters: Any,
 ) -> list[Tensor]:
     """Hold `mosaic_sparse_attn` to the accuracy rule, and return its output and gradients."""
     used = inputs[0].shape[-1] ** -0.5 if scale is None else scale
@@ -65,7 +66,7 @@ def mixture_by_definition(
     count: int,
     compress: bool = True,
     head_grouping: HeadGrouping = "released",
-    **parameters: float | None,
+    **parameters: Any,
 ) -> Callable[..., Tensor]:
     """The dense definition of `mosaic_attn_func`, with the blocks that float64 picks."""
     pooled_q, pooled_k = (reference.pool(x.double(), block_size) for x in inputs[:2])
@@ -90,7 +91,7 @@ def assert_mixture_matches_definition(
     count: int,
     compress: bool = True,
     head_grouping: HeadGrouping = "released",
-    **parameters: float | None,
+    **parameters: Any,
 ) -> list[Tensor]:
     """Hold `mosaic_attn_func` to the accuracy rule, and return its output and gradients."""
     options = window, block_size, count, False, not compress

@@ -39,7 +39,7 @@ _MARKERS = (
     "compiles: compiles kernels for GPUs that need not be there",
     "tilelang: what it compiles is TileLang's, so it is not repeated for each Triton",
     "original_maths: holds the op to the method as published, so a fork of maths.py skips it",
-    "newest: is compiled only with the newest Triton",
+    "release: is slow, so `nox` leaves it to `nox -s release` unless it is a GPU test",
 )
 
 
@@ -60,10 +60,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_itemcollected(item: pytest.Item) -> None:
-    """Older Tritons compile for two architectures: Hopper, and one with the least shared memory."""
+    """Every run compiles for two architectures: Hopper, and one with the least shared memory."""
     callspec = getattr(item, "callspec", None)
     if callspec and callspec.params.get("arch", 90) not in (86, 90):
-        item.add_marker("newest")
+        item.add_marker("release")
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:

@@ -180,9 +180,8 @@ def sdpa_gradients(
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         wide = F.pad(v, (0, q.shape[2] - v.shape[2]))  # or the CPU would not fuse it
         heads = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (q, k, wide))
-        out = F.scaled_dot_product_attention(
-            *(x.transpose(0, 1)[None] for x in heads), visible, scale=scale
-        )
+        query, key, value = (x.transpose(0, 1)[None] for x in heads)
+        out = F.scaled_dot_product_attention(query, key, value, visible, scale=scale)
         return out[0, ..., : v.shape[2]].transpose(0, 1)
 
     return output_and_gradients(attend, (q, k, v), grad_out)[1:]

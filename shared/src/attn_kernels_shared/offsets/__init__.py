@@ -86,8 +86,8 @@ def prepare_offsets(
     # An offset lies between the one before it and the token count. The first has only 0 left.
     ceiling = torch.full_like(offsets, total_tokens)
     ceiling[:1].zero_()
-    in_order = offsets == offsets.clamp(F.pad(offsets[:-1], (1, 0)), ceiling)
-    check_values(in_order, message, offsets)
+    is_sorted = offsets == offsets.clamp(F.pad(offsets[:-1], (1, 0)), ceiling)
+    check_values(is_sorted, message, offsets)
     return send(name, offsets.int().contiguous(), device)
 
 

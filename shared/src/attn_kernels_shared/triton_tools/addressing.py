@@ -1,7 +1,7 @@
 """How Triton kernels reach `[B,T,H,D]` inputs, which may be views of larger tensors.
 
 A descriptor reads whole tiles, with Hopper's copy engine, and fills what lies past T or D with
-zeros. A `View` reads any rows through pointers, and costs the host less to pass.
+zeros. A `View` reads any rows through pointers, and has less CPU overhead.
 """
 
 import math

@@ -69,9 +69,10 @@ def for_kernel(scoring: Scoring, position: Any = None) -> KernelScoring:
     """Without `position`, the indices of a `flash` loop's tokens are their positions."""
     if scoring.is_plain:
         return KernelScoring(scoring.scale, scoring.scale * LOG2_E)
-    maths = map(in_kernel, (scoring.maths.score, scoring.maths.slope, scoring.maths.mask))
+    maths = scoring.maths
+    functions = in_kernel(maths.score), in_kernel(maths.slope), in_kernel(maths.mask)
     others = scoring.parameters, float(scoring.first_head), float(scoring.heads), scoring.spacing
-    return KernelScoring(scoring.scale, LOG2_E, tl.constexpr(True), *maths, position, *others)
+    return KernelScoring(scoring.scale, LOG2_E, tl.constexpr(True), *functions, position, *others)
 
 
 @triton.jit

@@ -1,7 +1,7 @@
 """The models' rotary embeddings, in one launch for q and k, where the stock ones take ten or more.
 
-An eager step on few tokens waits for the host, so launches set its time. The results are the stock
-ones, bit for bit.
+CPU launch overhead dominates an eager step on few tokens. The results are the stock ones, bit for
+bit.
 """
 
 from typing import Any

@@ -61,7 +61,7 @@ def _turn(
 
 @dataclass(frozen=True)
 class _Shape:
-    """The kernel's constants. As one argument, they take the host less time to look up."""
+    """The kernel's constants. As one argument, they add less CPU overhead to a launch."""
 
     dim: int
     width: int  # of a tile

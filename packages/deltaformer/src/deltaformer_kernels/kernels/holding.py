@@ -27,11 +27,11 @@ def start_input(x: View, rows: Rows, ratio: tl.tensor, TILING: tl.constexpr) -> 
         channels = gl.arange(0, TILING.width, gl.SliceLayout(0, layout))[None, :]
         pointers = row_pointers(x, rows.tile.batch, rows.tile.start + positions, rows.head // ratio)
         real = (positions >= 0) & (positions < rows.tile.length)
-        room = smem.buffer(TILING.rows, TILING.width, x.ptr.dtype.element_ty)
+        smem_buffer = smem.buffer(TILING.rows, TILING.width, x.ptr.dtype.element_ty)
         mask = real[:, None] & (channels < TILING.dim)  # the rest is filled with zeros
-        _start_copy(room.index(0), pointers[:, None] + channels, mask)
+        _start_copy(smem_buffer.index(0), pointers[:, None] + channels, mask)
         async_copy.commit_group()
-        return room
+        return smem_buffer
     else:
         return fetch_input(x, rows, ratio, TILING)
 

@@ -7,7 +7,7 @@ longer before the shorter, so that a launch ends evenly. The further parts are t
 go first, and spare rows between name block -1.
 
 A head's inverse is that table, then the query blocks that its ranges point at, then the sort's
-cursors. They share a tensor, since each allocation takes the host half as long as a launch.
+cursors. They share a tensor, since each allocation has half the CPU overhead of a launch.
 """
 
 from typing import NamedTuple
@@ -112,8 +112,8 @@ def _lay_out(
 def invert(lists: Tensor) -> Inverse:
     """Invert contiguous lists. In deterministic mode a block's choosers stay whole, and rise."""
     batch, blocks, kv_heads, slots = lists.shape
-    ordered = torch.are_deterministic_algorithms_enabled()
-    longest = blocks if ordered else config.longest_list(slots)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    longest = blocks if deterministic else config.longest_list(slots)
     parts = blocks + blocks * slots // longest
     length = ceil_div(3 * parts + blocks * slots + blocks, 4) * 4  # so that any head's is aligned
     tables = lists.new_empty(batch, kv_heads, length)
@@ -128,7 +128,7 @@ def invert(lists: Tensor) -> Inverse:
         length=length,
         num_warps=config.INVERT_WARPS,
     )
-    if ordered:  # the kernel files them as they happen to come
+    if deterministic:  # the kernel files them as they happen to come
         chosen = lists.where(lists >= 0, blocks).transpose(1, 2).flatten(2)
         filed = tables[..., 3 * parts :][..., : blocks * slots]
         filed.copy_(chosen.argsort(stable=True) // max(slots, 1))

@@ -26,12 +26,12 @@ _FEWEST_STEPS = tl.constexpr(config.FEWEST_STEPS)
 class Rows(NamedTuple):
     """What `score` leaves for `select`."""
 
-    scores: Tensor  # int32 [T,width]: as `ordered` gives them, and 0 for an ignored key
+    scores: Tensor  # int32 [T,width]: as `sortable_bits` gives them, and 0 for an ignored key
     seen: Tensor  # int32 [T,2]: a query's row of the page table, and its count of scores
 
 
 @triton.jit
-def ordered(scores: tl.tensor) -> tl.tensor:
+def sortable_bits(scores: tl.tensor) -> tl.tensor:
     """Bits whose unsigned order is the scores', which is what the radix search reads."""
     bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))  # -0.0 ties with 0.0
     return bits ^ (bits >> 31 | -(2**31))
@@ -122,7 +122,7 @@ def paged_score_kernel(
         scores = tl.sum(terms, 1)
         if cache_ptr.dtype.element_ty.primitive_bitwidth == 8:
             scores *= tl.load(scale_ptrs, valid, 0.0)
-        tl.store(scores_ptr + index, tl.where(valid, ordered(scores), 0))
+        tl.store(scores_ptr + index, tl.where(valid, sortable_bits(scores), 0))
 
 
 def score(

@@ -20,16 +20,16 @@ struct Keys {
   }
 };
 
-// The first round: the best of one of a row's parts, and then zeros, to fill the part's `room`.
+// The first round: the best of one of a row's parts, and then zeros, to fill the part's `capacity`.
 __device__ __forceinline__ void nominate(const int *row, int count, int part, int parts, int topk,
-                                         int room, int *best, int *nominees) {
+                                         int capacity, int *best, int *nominees) {
   __shared__ Workspace shared;
   const int size = (count + 4 * parts - 1) / (4 * parts) * 4, first = part * size;
   const Keys own{row + first, min(size, count - first)};
   const int taken = choose(own, topk, shared, [&](int place, int at, unsigned key) {
     best[place] = key, nominees[place] = first + at;
   });
-  for (int place = taken + threadIdx.x; place < room; place += THREADS)
+  for (int place = taken + threadIdx.x; place < capacity; place += THREADS)
     best[place] = 0;
 }
 

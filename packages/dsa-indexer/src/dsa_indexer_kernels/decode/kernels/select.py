@@ -35,16 +35,16 @@ def nominate_kernel() -> Any:
         nominees: T.Tensor((rows, narrowed), "int32"),
         parts: T.int32,
         topk: T.int32,
-        room: T.int32,
+        capacity: T.int32,
     ) -> None:
         with T.Kernel(rows, parts, threads=config.SELECT_THREADS, prelude=_SOURCE) as (row, part):
             T.call_extern(
                 "void",
                 "selection::nominate",
                 T.access_ptr(scores[T.int64(row), 0], "r"),
-                *(seen[row, 1], part, parts, topk, room),
-                T.access_ptr(best[T.int64(row), part * room], "w"),
-                T.access_ptr(nominees[T.int64(row), part * room], "w"),
+                *(seen[row, 1], part, parts, topk, capacity),
+                T.access_ptr(best[T.int64(row), part * capacity], "w"),
+                T.access_ptr(nominees[T.int64(row), part * capacity], "w"),
             )
 
     return indexer_nominate
@@ -87,10 +87,10 @@ def _select(rows: Rows, page_table: Tensor, page_size: int, count: int) -> tuple
     parts = config.select_parts(tokens, longest, count, gpu.multiprocessors)
     nominees, nominated = seen, 0  # without a first round they are not read
     if parts > 1:
-        room = ceil_div(count, 4) * 4
-        nominated = parts * room
+        capacity = ceil_div(count, 4) * 4
+        nominated = parts * capacity
         best, nominees = seen.new_empty(tokens, nominated), seen.new_empty(tokens, nominated)
-        tools.build(nominate_kernel, gpu)(scores, seen, best, nominees, parts, count, room)
+        tools.build(nominate_kernel, gpu)(scores, seen, best, nominees, parts, count, capacity)
         scores = best
     indices, slots = seen.new_empty(tokens, count), seen.new_empty(tokens, count)
     elect = tools.build(elect_kernel, gpu)

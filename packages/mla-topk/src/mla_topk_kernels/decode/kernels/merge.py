@@ -34,11 +34,11 @@ def _merge(
     lse_ptr: tl.tensor,
     heads: tl.tensor,
     splits: tl.tensor,
-    ROOM: tl.constexpr,
+    SPLITS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    own, head, split = tl.program_id(0).to(tl.int64), tl.program_id(0) % heads, tl.arange(0, ROOM)
-    channel = tl.program_id(1) * (_ELEMENTS // ROOM) + tl.arange(0, _ELEMENTS // ROOM)[None, :]
+    own, head, split = tl.program_id(0).to(tl.int64), tl.program_id(0) % heads, tl.arange(0, SPLITS)
+    channel = tl.program_id(1) * (_ELEMENTS // SPLITS) + tl.arange(0, _ELEMENTS // SPLITS)[None, :]
     row, real = (own - head) * splits + split * heads + head, split < splits
     outs = tl.load(parts.out + row[:, None] * DIM + channel, real[:, None] & (channel < DIM), 0.0)
     totals = tl.load(parts.total + row, real, 0.0)
@@ -54,7 +54,7 @@ def _merge(
     tl.store(lse_ptr + own, lse, tl.program_id(1) == 0)
 
 
-@triton.jit(do_not_specialize=["heads", "splits", "room", "sinks"])
+@triton.jit(do_not_specialize=["heads", "splits", "padded_splits", "sinks"])
 def merge_kernel(
     parts: Parts,
     sink_ptr: tl.tensor,
@@ -62,14 +62,14 @@ def merge_kernel(
     lse_ptr: tl.tensor,
     heads: tl.tensor,
     splits: tl.tensor,
-    room: tl.tensor,
+    padded_splits: tl.tensor,
     sinks: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
     head = tl.program_id(0) % heads
     sink = tl.load(sink_ptr + head, head < sinks, -float("inf")) * (1 / LN_2)
     for doublings in tl.static_range(2, _DOUBLINGS):  # so that new splits never recompile
-        if room == 1 << doublings:
+        if padded_splits == 1 << doublings:
             _merge(parts, sink, out_ptr, lse_ptr, heads, splits, 1 << doublings, DIM)
 
 
@@ -78,15 +78,15 @@ def merge(parts: Parts, splits: int, sink: Tensor) -> tuple[Tensor, Tensor]:
     rows, heads, dim_v = parts.out.shape
     out = parts.out.new_empty(rows // splits, heads, dim_v)
     lse = parts.total.new_empty(len(out), heads)
-    room = power_of_two(splits, 4)
-    merge_kernel[(lse.numel(), ceil_div(dim_v * room, _ELEMENTS.value))](
+    padded_splits = power_of_two(splits, 4)
+    merge_kernel[(lse.numel(), ceil_div(dim_v * padded_splits, _ELEMENTS.value))](
         parts=parts,
         sink_ptr=sink if len(sink) else lse,
         out_ptr=out,
         lse_ptr=lse,
         heads=heads,
         splits=splits,
-        room=room,
+        padded_splits=padded_splits,
         sinks=len(sink),
         DIM=dim_v,
         num_warps=config.MERGE_WARPS,

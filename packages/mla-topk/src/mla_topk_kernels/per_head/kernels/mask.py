@@ -177,9 +177,8 @@ def masks(
     slabs = list(config.slabs(own, 16 * columns + ceil_div(others, 8)))
     rows = ceil_div(len(slabs[0]), tiling.rows)
     shapes = (rows,), (rows, columns), (rows, columns, tiling.rows, 4)
-    mask = Mask(
-        *(torch.empty(s, dtype=torch.int32, device=key_ranges.device) for s in shapes), key_ranges
-    )
+    counts, entries, words = (key_ranges.new_empty(s, dtype=torch.int32) for s in shapes)
+    mask = Mask(counts, entries, words, key_ranges)
     for slab in slabs:
         queries, own_keys = (range(others), slab) if of_keys else (slab, range(others))
         bits = (
