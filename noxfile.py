@@ -1,4 +1,4 @@
-"""`nox` lints and tests everything; `nox -s demo` trains a model; `nox -l` lists the rest."""
+"""`nox` lints, tests and builds the docs. `nox -s release` adds the slow tests. See `nox -l`."""
 
 import functools
 import os
@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import nox
+from nox.command import CommandFailed
 
 HAS_GPU = shutil.which("nvidia-smi") is not None
 
@@ -26,6 +27,7 @@ FULL_CARD = {"PYTORCH_ALLOC_CONF": "expandable_segments:True"}  # for steps that
 # Tests are pinned so that they repeat. The packages themselves take any newer release.
 TORCH = "torch==2.13.0"
 LINTERS = ("ruff==0.17.8", "mypy==2.5.0")
+PACKAGING_TOOLS = ("build", "editables", "hatchling", "nox")
 OLDEST_TRITON = "triton==3.6.0"
 # The first that each part of the integration supports, and that part's tests.
 OLDEST_TRANSFORMERS = {
@@ -48,14 +50,14 @@ def removed_in_ci(run: Callable[[nox.Session], None]) -> Callable[[nox.Session],
     return run_and_remove
 
 
-def install_wheel(session: nox.Session, project: Path, extra: str, *others: str) -> None:
-    """Build a project's wheel and install it afresh, with one of its extras."""
-    wheels = Path(session.create_tmp(), project.name)
-    shutil.rmtree(wheels, ignore_errors=True)
-    session.run("pip", "wheel", "--no-deps", f"--wheel-dir={wheels}", str(project), silent=True)
-    (wheel,) = wheels.glob("*.whl")
-    session.install(f"{wheel}[{extra}]", *others)
-    session.install("--force-reinstall", "--no-deps", str(wheel))
+def install_wheels(session: nox.Session, projects: list[Path], extras: str, *others: str) -> None:
+    """Build the projects' wheels and install them afresh, each with those extras that it has."""
+    folder = Path(session.create_tmp(), "wheels")
+    shutil.rmtree(folder, ignore_errors=True)
+    session.run("pip", "wheel", "--no-deps", f"--wheel-dir={folder}", *projects, silent=True)
+    wheels = sorted(folder.glob("*.whl"))
+    session.install(*(f"{wheel}[{extras}]" for wheel in wheels), *others)
+    session.install("--force-reinstall", "--no-deps", *wheels)
 
 
 def requirements(*extras: str) -> list[str]:
@@ -80,6 +82,8 @@ def pytest(
     session: nox.Session, folder: Path, *args: str, env: dict[str, str] | None = None
 ) -> None:
     """Test what is installed, not the checkout's source."""
+    if sys.platform == "linux":
+        session.env["ATTN_KERNELS_MUST_COMPILE"] = "1"
     workers = f"--numprocesses={min(os.cpu_count() or 1, 8)}"
     options = ["-q", "-o", "pythonpath=", workers, "--dist=worksteal"]
     session.run("pytest", *options, str(folder), *args, *session.posargs, env=env)
@@ -106,39 +110,51 @@ def lint(session: nox.Session) -> None:
         session.run("mypy", "--config-file=pyproject.toml", str(project / "src"))
 
 
-def add_test_session(project: Path) -> None:
-    def test(session: nox.Session) -> None:
-        settings = (project / "pyproject.toml").read_text("utf-8")
-        needs_nvcc = project in PACKAGES and "\nnvcc = " in settings and not shutil.which("nvcc")
-        install_wheel(session, project, "test,nvcc" if needs_nvcc else "test", TORCH)
-        if sys.platform == "linux":
-            session.env["ATTN_KERNELS_MUST_COMPILE"] = "1"
-        pytest(session, project / "tests")
-        compiles = any("mark.compiles" in p.read_text("utf-8") for p in project.glob("tests/*.py"))
-        uses_triton = '"triton' in settings
-        if compiles and uses_triton and sys.platform == "linux" and not session.posargs:
-            env = with_another(session, OLDEST_TRITON, "--no-deps")
-            pytest(
-                session,
-                project / "tests",
-                "-m",
-                "compiles and not tilelang and not newest",
-                env=env,
-            )
+@nox.session
+@removed_in_ci
+def test(session: nox.Session) -> None:
+    """Test every project from its wheel, in one environment, without the slowest CPU tests."""
+    extras = "test" if shutil.which("nvcc") else "test,nvcc"
+    install_wheels(session, PROJECTS, extras, TORCH, *PACKAGING_TOOLS)
+    failed = []
+    for folder in *(project / "tests" for project in PROJECTS), ROOT / "tests_integration":
+        try:
+            pytest(session, folder, "-m", "gpu or not release")
+        except CommandFailed:
+            failed.append(str(folder.relative_to(ROOT)))
+    if failed:
+        session.error(f"tests failed in {', '.join(failed)}")
 
-    test.__doc__ = f"Test {project.name} alone, installed from its wheel."
-    nox.session(removed_in_ci(test), name=f"test-{project.name}")
+
+@nox.session(python=False, default=False)
+def release(session: nox.Session) -> None:
+    """Run every test: all cards, sizes and ways of installing, and the oldest dependencies."""
+    for name in "lint", "docs", *(f"test-{x.name}" for x in PROJECTS), "test-integration":
+        session.notify(name)
+
+
+def add_test_session(project: Path) -> None:
+    def test_alone(session: nox.Session) -> None:
+        extras = "test" if shutil.which("nvcc") or project not in PACKAGES else "test,nvcc"
+        install_wheels(session, [project], extras, TORCH)
+        pytest(session, project / "tests")
+        if sys.platform == "linux" and not session.posargs:
+            env = with_another(session, OLDEST_TRITON, "--no-deps")
+            pytest(session, project / "tests", "-m", "compiles and not tilelang", env=env)
+
+    test_alone.__doc__ = f"Run every test of {project.name}, installed alone from its wheel."
+    nox.session(removed_in_ci(test_alone), name=f"test-{project.name}", default=False)
 
 
 for _project in ROOT / "shared", *PACKAGES:
     add_test_session(_project)
 
 
-@nox.session(name="test-transformers")
+@nox.session(name="test-transformers", default=False)
 @removed_in_ci
 def test_transformers(session: nox.Session) -> None:
-    """Test the transformers integration, installed from its wheel, with its oldest versions too."""
-    install_wheel(session, TRANSFORMERS, "test", TORCH)
+    """Run every test of the transformers integration, with its oldest versions too."""
+    install_wheels(session, [TRANSFORMERS], "test", TORCH)
     if HAS_GPU:  # the CPU path needs no compiler
         session.install(*requirements("nvcc"))
     session.install("--force-reinstall", "--no-deps", *map(str, PACKAGES))
@@ -149,12 +165,13 @@ def test_transformers(session: nox.Session) -> None:
         pytest(session, TRANSFORMERS / "tests", "-p", "xdist.plugin", "-m", marker, env=env)
 
 
-@nox.session(name="test-integration")
+@nox.session(name="test-integration", default=False)
 @removed_in_ci
 def test_integration(session: nox.Session) -> None:
-    """Test the packaging, and the packages together."""
-    tools = "build", "hatchling", "hypothesis", "nox", "pytest-xdist"
-    session.install(TORCH, *requirements("demo"), *tools, "peft", "transformers>=5.26,<5.28")
+    """Run every test of the packaging, of forks, and of the packages together."""
+    tools = *PACKAGING_TOOLS, "hypothesis", "pytest-xdist", "peft", "transformers>=5.26,<5.28"
+    needs = requirements("demo") if shutil.which("nvcc") else requirements("demo", "nvcc")
+    session.install(TORCH, *needs, *tools)
     pytest(session, ROOT / "tests_integration")
 
 
@@ -245,5 +262,5 @@ def bench_dsa(session: nox.Session) -> None:
 @nox.parametrize("package", PACKAGES, ids=[package.name for package in PACKAGES])
 def bench(session: nox.Session, package: Path) -> None:
     """Time a package against its peers, on a GPU."""
-    install_wheel(session, package, "bench")
+    install_wheels(session, [package], "bench")
     session.run("python", str(package / "benchmarks" / "bench.py"), *session.posargs)

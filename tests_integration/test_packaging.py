@@ -53,12 +53,13 @@ def copy_checkout(destination):
 
 
 @each_package
-@pytest.mark.parametrize("kind", ["wheel", "sdist"])
+@pytest.mark.parametrize("kind", ["wheel", pytest.param("sdist", marks=pytest.mark.release)])
 def test_from_a_built_file(folder, kind, tmp_path):
     install(tmp_path / "site", build(ROOT / "packages" / folder, tmp_path / "dist", kind))
     assert_readme_runs(folder, tmp_path / "site")
 
 
+@pytest.mark.release
 @each_package
 def test_by_name_from_a_folder_of_wheels(folder, tmp_path):
     build(ROOT / "packages" / folder, tmp_path / "dist", "wheel")
@@ -72,6 +73,7 @@ def test_by_name_from_a_folder_of_wheels(folder, tmp_path):
     assert_readme_runs(folder, tmp_path / "site")
 
 
+@pytest.mark.release
 @each_package
 def test_from_a_git_url(folder, tmp_path):
     repo = copy_checkout(tmp_path / "repo")

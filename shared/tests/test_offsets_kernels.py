@@ -96,8 +96,8 @@ def test_a_tracer_gets_pytorchs_calls(mode, with_offsets):
     assert traced(x).tolist() == [[0, 1], [with_offsets, 2], [with_offsets, 3]]
 
 
-def test_in_the_interpreter(run_pytest):
-    assert " passed" in run_pytest("-m", "interpreted and not gpu", TRITON_INTERPRET="1")
+def test_in_the_interpreter(interpret):
+    assert " passed" in interpret()
 
 
 def test_tracing_is_noticed():

@@ -27,12 +27,12 @@ def launch_all(tokens, heads, dim, offsets=None):
         kernels.decode(*step, None, k, u, torch.zeros(1, dtype=torch.int32), SCORING)
 
 
-def test_in_the_interpreter(run_pytest):
-    assert " passed" in run_pytest("-m", "interpreted and not gpu", TRITON_INTERPRET="1")
+def test_in_the_interpreter(interpret):
+    assert " passed" in interpret()
 
 
 @pytest.mark.compiles
-@pytest.mark.parametrize("dim", [24, 128, 256])
+@pytest.mark.parametrize("dim", [128, 24, 256])
 def test_every_config_compiles_and_fits(arch, dim):
     with compiling.compile_only(arch) as compiled:
         launch_all(256, 2, dim, torch.tensor([0, 256], dtype=torch.int32))

@@ -20,7 +20,7 @@ tilelang_tools = pytest.importorskip("dsa_indexer_kernels._shared.gathering.comp
 
 # The Triton kernels alone are compiled again with an older Triton, which need not wait for nvcc.
 each_compiler = pytest.mark.parametrize(
-    "nvcc", [False, pytest.param(True, marks=pytest.mark.tilelang)], ids=["triton", "both"]
+    "nvcc", [pytest.param(True, marks=pytest.mark.tilelang), False], ids=["both", "triton"]
 )
 
 

@@ -186,8 +186,8 @@ def test_new_batches_compile_no_decoding_kernel(arch):
     assert len(sizes) + len({kernel.key for kernel in compiled}) == 3
 
 
-def test_in_the_interpreter(run_pytest):
-    assert " passed" in run_pytest("-m", "interpreted and not gpu", TRITON_INTERPRET="1")
+def test_in_the_interpreter(interpret):
+    assert " passed" in interpret()
 
 
 @pytest.mark.compiles

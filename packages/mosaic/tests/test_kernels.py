@@ -31,8 +31,8 @@ def launch_selected(tokens, heads, dim, block_size, keep=None):
     kernels.backward(grad_out, None, q, k, v, *results, block_size, SCORING, keep)
 
 
-def test_in_the_interpreter(run_pytest):
-    assert " passed" in run_pytest("-m", "interpreted and not gpu", TRITON_INTERPRET="1")
+def test_in_the_interpreter(interpret):
+    assert " passed" in interpret()
 
 
 @pytest.mark.compiles

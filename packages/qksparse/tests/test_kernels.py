@@ -35,8 +35,8 @@ def launch_all(tokens, heads, kv_heads, dim, offsets=None, long_runs=False, soft
     )
 
 
-def test_in_the_interpreter(run_pytest):
-    assert " passed" in run_pytest("-m", "interpreted and not gpu", TRITON_INTERPRET="1")
+def test_in_the_interpreter(interpret):
+    assert " passed" in interpret()
 
 
 @pytest.mark.compiles

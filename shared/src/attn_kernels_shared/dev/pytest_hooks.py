@@ -22,9 +22,10 @@ __all__ = [
     "arch",
     "device",
     "dtype",
+    "interpret",
     "kernel_device",
+    "pytest_collection_modifyitems",
     "pytest_configure",
-    "pytest_itemcollected",
     "pytest_make_collect_report",
     "pytest_runtest_makereport",
     "pytest_runtest_setup",
@@ -59,11 +60,27 @@ def pytest_configure(config: pytest.Config) -> None:
         os.environ.setdefault("OMP_NUM_THREADS", "1")  # for children, whose threads would spin
 
 
-def pytest_itemcollected(item: pytest.Item) -> None:
-    """Every run compiles for two architectures: Hopper, and one with the least shared memory."""
-    callspec = getattr(item, "callspec", None)
-    if callspec and callspec.params.get("arch", 90) not in (86, 90):
-        item.add_marker("release")
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects by marker
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """Leave the full matrices to `nox -s release`.
+
+    On every run, a compile test takes its first case for Hopper and for one card with the least
+    shared memory. The interpreter takes each test's last case, and no Hypothesis search.
+    """
+    cases: dict[tuple[Path, str, int], list[pytest.Item]] = {}
+    for item in items:
+        arch = item.callspec.params.get("arch", 90) if hasattr(item, "callspec") else 90
+        if not item.get_closest_marker("gpu"):
+            cases.setdefault((item.path, item.name.split("[")[0], arch), []).append(item)
+    for (_, _, arch), group in cases.items():
+        if arch not in (86, 90):
+            left = group
+        elif interpreting():
+            left = group if group[0].get_closest_marker("hypothesis") else group[:-1]
+        else:
+            left = group[1:] if group[0].get_closest_marker("compiles") else []
+        for item in left:
+            item.add_marker("release")
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -137,6 +154,13 @@ def run_pytest(request: pytest.FixtureRequest) -> Callable[..., str]:
         return child.stdout
 
     return run
+
+
+@pytest.fixture(params=["not release", pytest.param("release", marks=pytest.mark.release)])
+def interpret(request: pytest.FixtureRequest, run_pytest: Callable[..., str]) -> Callable[[], str]:
+    """Run the folder's `interpreted` tests in Triton's interpreter: a sample, and then the rest."""
+    selection = f"interpreted and not gpu and {request.param}"
+    return lambda: run_pytest("-m", selection, TRITON_INTERPRET="1")
 
 
 @pytest.fixture
