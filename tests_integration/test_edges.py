@@ -93,6 +93,7 @@ def test_an_unwritable_tilelang_folder_is_named(module, tmp_path):
     pytest.importorskip("tilelang")
     (tmp_path / "home").touch()
     env = subprocess_env(HOME=str(tmp_path / "home"), PYTHONPATH=os.pathsep.join(sys.path))
+    env.pop("TILELANG_CACHE_DIR", None)
     command = sys.executable, "-c", f"import {module}"
     child = subprocess.run(command, env=env, capture_output=True, text=True)
     assert "Set TILELANG_CACHE_DIR to a folder that you can write to" in child.stderr

@@ -121,8 +121,8 @@ def test_a_new_package_gets_its_session(tmp_path):
     repo = copy_checkout(tmp_path / "repo")
     (repo / "packages" / "new").mkdir()
     (repo / "packages" / "new" / "pyproject.toml").touch()
-    sessions = json.loads(succeed(sys.executable, "-m", "nox", "--list", "--json", cwd=repo))
-    assert {f"test-{name}" for name in ("new", *PACKAGES)} <= {s["session"] for s in sessions}
+    listing = succeed(sys.executable, "-m", "nox", "--list", cwd=repo)
+    assert all(f" test-{name} " in listing for name in ("new", *PACKAGES))
 
 
 @pytest.mark.parametrize("ci", ["true", ""])

@@ -77,6 +77,7 @@ def test_unusable_text_gets_one_line(tmp_path, content, message):
     assert re.fullmatch(f"error: .*{message}.*\n", demo.stderr)
 
 
+@pytest.mark.release
 def test_the_shortest_text_trains(tmp_path):
     path = tmp_path / "text"
     path.write_bytes(b"abcdefghij" * (corpus.MIN_BYTES // 10))

@@ -26,7 +26,12 @@ from mla_topk_kernels.absorbed.testing import assert_matches_definition, make_in
 CANCELLATION = 1e-5
 
 
-@pytest.fixture(params=[(64, 576, 512), (5, 40, 32)], ids=["wide", "toy"])
+def slow(*values):
+    """Cases whose size matters to the kernels, and only makes the CPU path slow."""
+    return [pytest.param(x, marks=pytest.mark.release) for x in values]
+
+
+@pytest.fixture(params=[*slow((64, 576, 512)), (5, 40, 32)], ids=["wide", "toy"])
 def make(request, device, dtype):
     heads, dim, dim_v = request.param
 
@@ -36,7 +41,7 @@ def make(request, device, dtype):
     return make
 
 
-@pytest.mark.parametrize("heads", [1, 16, 24, 33, 64, 100, 128, 130])
+@pytest.mark.parametrize("heads", [1, 16, 24, 33, *slow(64, 100, 128, 130)])
 def test_head_counts(device, dtype, heads):
     assert_matches_definition(make_inputs(150, heads, 130, dtype=dtype, device=device))
 

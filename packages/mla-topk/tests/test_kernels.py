@@ -166,6 +166,7 @@ def test_the_decoding_kernels_compile_and_fit(compiler_log, arch, fp8):
         assert all(" 0 bytes stack frame" in text and "serialized" not in text for text in reports)
 
 
+@pytest.mark.release
 @pytest.mark.compiles
 @pytest.mark.tilelang
 @pytest.mark.parametrize("fp8", [False, True])

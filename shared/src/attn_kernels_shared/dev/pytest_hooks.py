@@ -1,5 +1,7 @@
 """The pytest set-up of every package. Each `conftest.py` imports all of this module."""
 
+import gc
+import inspect
 import os
 import shutil
 import subprocess
@@ -11,7 +13,7 @@ from typing import Any
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, is_hypothesis_test, settings
 
 from ..runtime.card import SHARED_MEMORY_LIMIT
 from ..runtime.dispatch import interpreting
@@ -76,7 +78,7 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
         if arch not in (86, 90):
             left = group
         elif interpreting():
-            left = group if group[0].get_closest_marker("hypothesis") else group[:-1]
+            left = group if is_hypothesis_test(getattr(group[0], "obj", None)) else group[:-1]
         else:
             left = group[1:] if group[0].get_closest_marker("compiles") else []
         for item in left:
@@ -90,6 +92,8 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         maths = import_module("...maths", __package__)
         if not Scoring.of(maths, 1.0, 1).is_plain:
             pytest.skip("maths.py is edited")
+    if isinstance(item, pytest.Function) and "fullgraph" in inspect.getsource(item.function):
+        gc.collect()  # Dynamo would try to trace an earlier test's generator as it is finalised
     torch.manual_seed(0)
 
 
