@@ -22,9 +22,9 @@ from tiny import (
     text,
     train_step,
 )
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
 
 from attn_kernels_transformers import convert, from_pretrained, patch, unpatch
-from attn_kernels_transformers.methods.llama import project
 from attn_kernels_transformers.methods.qksparse import Drop
 
 UNCHANGED = [
@@ -51,7 +51,9 @@ def test_it_starts_from_the_pretrained_behaviour(name, method, options):
 
 def by_definition(method, layer, x, rope):
     """One sequence through one layer, with a `[T,T]` matrix for each head."""
-    q, k, v = (y[0].transpose(0, 1) for y in project(layer, x, rope))
+    projections = layer.q_proj, layer.k_proj, layer.v_proj
+    q, k, v = (f(x).unflatten(2, (-1, layer.head_dim)).transpose(1, 2) for f in projections)
+    q, k, v = (y[0] for y in (*apply_rotary_pos_emb(q, k, *rope), v))
     position = torch.arange(x.shape[1])
     seen = position <= position[:, None]
     if method == "hash":
@@ -127,7 +129,7 @@ def test_saving_and_loading(method, name, tmp_path):
     model, inputs = converted(method, name), padded()
     model.save_pretrained(tmp_path)
     saved = json.loads((tmp_path / "config.json").read_text("utf-8"))["attn_kernels"]
-    assert (saved["method"], saved["format_version"]) == (method, 1)
+    assert (saved["method"], saved["format_version"]) == (method, 2)
     again = from_pretrained(tmp_path)
     again.save_pretrained(tmp_path / "again")
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "again")
@@ -136,12 +138,12 @@ def test_saving_and_loading(method, name, tmp_path):
         torch.testing.assert_close(twin.state_dict(), model.state_dict(), atol=0, rtol=0)
         assert torch.equal(twin(**inputs).logits, model(**inputs).logits)
         assert len(twin(**inputs, output_hidden_states=True).hidden_states) == 3
-    with pytest.raises(KeyError, match="load it with attn_kernels_transformers"):
+    with pytest.raises(Exception, match="load it with attn_kernels_transformers"):
         type(stock_model(name)).from_pretrained(tmp_path)
 
 
 @each(*METHODS)
-def test_format_1(name, tmp_path):
+def test_the_saved_format(name, tmp_path):
     """Saved models rely on these names and shapes."""
     indexer = {"wq_b": [256, 48], "wk": [16, 48], "k_norm": [16], "weights_proj": [16, 48]}
     weights = {
@@ -154,12 +156,32 @@ def test_format_1(name, tmp_path):
     stage = {"stage": "sparse", "indexer_loss_weight": 1.0} if name == "dsa" else {}
     converted(name).save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text("utf-8"))
-    assert config["model_type"] == "attn_kernels_llama"
+    assert (config["model_type"], config["stock_model_type"]) == ("attn_kernels", "llama")
+    assert config["attn_kernels"]["layers"] == [0, 1]
     assert config["architectures"] == ["AttnKernelsLlamaForCausalLM"]
     assert config["attn_kernels"]["options"] == METHODS[name] | stage
     saved, prefix = load_file(tmp_path / "model.safetensors"), "model.layers.0.self_attn."
     added = {x for x in set(saved) - set(stock_model("llama").state_dict()) if x.startswith(prefix)}
     assert {x.removeprefix(prefix): list(saved[x].shape) for x in added} == weights[name]
+
+
+@each(*METHODS)
+def test_format_1_loads_with_every_layer_converted(name, tmp_path):
+    """That includes layers with a sliding window, which a new conversion leaves stock."""
+    window = {"sliding_window": 40, "use_sliding_window": True, "max_window_layers": 1}
+    model = convert(build("qwen2", **window), name, layers=[0, 1], **METHODS[name])
+    model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text("utf-8"))
+    del config["stock_model_type"], config["attn_kernels"]["layers"]
+    config["attn_kernels"]["format_version"] = 1
+    notice = " (a converted model: load it with attn_kernels_transformers.from_pretrained)"
+    config.update(model_type="attn_kernels_qwen2", num_hidden_layers=2, hidden_act="silu" + notice)
+    (tmp_path / "config.json").write_text(json.dumps(config), "utf-8")
+    tokens = text(2, 30)
+    for load in from_pretrained, transformers.AutoModelForCausalLM.from_pretrained:
+        loaded = load(tmp_path)
+        torch.testing.assert_close(loaded.state_dict(), model.state_dict(), atol=0, rtol=0)
+        assert torch.equal(loaded(tokens).logits, model(tokens).logits)
 
 
 def test_without_this_package_it_does_not_load(tmp_path):
@@ -169,7 +191,7 @@ def test_without_this_package_it_does_not_load(tmp_path):
         [sys.executable, "-c", program, tmp_path], capture_output=True, text=True
     )
     assert child.returncode != 0
-    assert "attn_kernels_llama" in child.stderr
+    assert "attn_kernels" in child.stderr
 
 
 def test_its_config_declares_no_remote_code(tmp_path):
@@ -198,8 +220,8 @@ def test_what_loading_refuses(tmp_path):
     save_file(weights, file, {"format": "pt"})
     with pytest.raises(ValueError, match="lacks 2 of the method's weights"):
         from_pretrained(tmp_path)
-    config.write_text(config.read_text("utf-8").replace('version": 1', 'version": 2'), "utf-8")
-    with pytest.raises(ValueError, match="format_version must be 1, got 2"):
+    config.write_text(config.read_text("utf-8").replace('version": 2', 'version": 3'), "utf-8")
+    with pytest.raises(ValueError, match="format_version must be 1 or 2, got 3"):
         from_pretrained(tmp_path)
 
 
@@ -226,10 +248,8 @@ def test_a_refused_conversion_leaves_the_model_as_it_was(method, options, messag
 
 
 def test_models_that_it_refuses():
-    with pytest.raises(ValueError, match="got deepseek_v32"):
+    with pytest.raises(ValueError, match=r"no layer to convert among .*indexed_attention"):
         convert(stock_model("deepseek_v32"), "deltaformer")
-    with pytest.raises(ValueError, match="a plain LlamaForCausalLM, got LlamaModel"):
-        convert(stock_model("llama").model, "deltaformer")
     model = converted("hash")
     with pytest.raises(ValueError, match="already converted"):
         convert(model, "deltaformer")
@@ -245,7 +265,7 @@ def test_a_sliding_window_is_refused_once_it_matters(name, cache):
     stock = build("mistral", sliding_window=12)
     if name in ("dsa", "hash"):
         stock = build("qwen2", sliding_window=12, use_sliding_window=True, max_window_layers=1)
-    model = convert(stock, name, **METHODS[name])
+    model = convert(stock, name, layers=[0, 1], **METHODS[name])
     tokens, options = text(1, 9), {"max_new_tokens": 4, "cache_implementation": cache}
     expected = model.generate(tokens, max_new_tokens=4, use_cache=False)
     assert torch.equal(model.generate(tokens, **options), expected)

@@ -38,7 +38,7 @@ def test_the_reference_is_never_the_dense_model(tmp_path):
     stock = stock_model("llama")
     stock.save_pretrained(tmp_path / "dense")
     model = convert(type(stock).from_pretrained(tmp_path / "dense"), "dsa", **METHODS["dsa"])
-    with pytest.raises((OSError, ValueError), match="no path until it is saved and loaded again"):
+    with pytest.raises((OSError, ValueError), match="no path until it is saved"):
         first_dpo_loss(model, tmp_path, processing_class=tokenizer())
 
     for part in model, tokenizer():

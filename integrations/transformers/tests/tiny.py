@@ -102,20 +102,47 @@ LLAMAS = {
     name: {"num_key_value_heads": 2, "head_dim": 16, "num_hidden_layers": 2}
     for name in ("llama", "qwen2", "qwen3", "mistral")
 }
+GROUPED = LLAMAS["llama"]
+WINDOWED = GROUPED | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}
+MROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
+OTHERS = {  # the further types that `convert` takes
+    "qwen3_moe": GROUPED | {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8},
+    "mixtral": GROUPED | {"num_local_experts": 2},
+    "phi3": GROUPED | {"partial_rotary_factor": 0.5},
+    "olmo2": GROUPED,
+    "granite": GROUPED | {"attention_multiplier": 0.1},
+    "smollm3": GROUPED | {"no_rope_layers": [1, 0]},
+    "gemma3_text": WINDOWED | {"query_pre_attn_scalar": 7},
+    "gemma2": WINDOWED | {"attn_logit_softcapping": 2.0},
+    "gpt_oss": WINDOWED | {"num_local_experts": 2, "num_experts_per_tok": 2},
+    "qwen3_5_text": GROUPED
+    | {"layer_types": ["linear_attention", "full_attention"]}
+    | {"linear_key_head_dim": 8, "linear_value_head_dim": 8}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
+    | {"rope_parameters": MROPE | {"partial_rotary_factor": 0.5}},
+    "llava": GROUPED | {"model_type": "llama"},
+    "qwen2_5_vl": GROUPED
+    | {"hidden_size": 64, "rope_parameters": MROPE | {"mrope_section": [4, 2, 2]}},
+}
+OTHERS["qwen3_5"] = OTHERS["qwen3_5_text"]
 METHODS = {
     "dsa": {"topk": TOPK, "index_n_heads": 16},
     "deltaformer": {},
     "hash": {"num_buckets": 4},
     "drop": {"sparsity": 0.3},
 }
-VISION = {  # these two have no class for text alone
+VISION = {  # these have no class for text alone
     "mistral_large4": {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2},
     "glm5_next": {"hidden_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 48},
+    "qwen3_5": {"hidden_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 48},
+    "qwen2_5_vl": {"hidden_size": 16, "depth": 1, "num_heads": 2, "out_hidden_size": 64},
+    "llava": {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    | {"model_type": "clip_vision_model", "image_size": 28, "patch_size": 14},
 }
 
 
 def build(model_type, **changes):
-    fields = copy.deepcopy(COMMON | (DSA | LLAMAS)[model_type] | changes)
+    fields = copy.deepcopy(COMMON | (DSA | LLAMAS | OTHERS)[model_type] | changes)
     auto = transformers.AutoModelForCausalLM
     if model_type in VISION:
         fields = {

@@ -1,4 +1,4 @@
-"""Run transformers models on the attention kernels: `patch` a DSA model, or `convert` a Llama."""
+"""Run transformers models on the attention kernels: `patch` a DSA model, or `convert` another."""
 
 from .converting import convert, from_pretrained
 from .patching import indexer_parameters, is_patched, patch, unpatch

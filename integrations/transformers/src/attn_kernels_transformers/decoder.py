@@ -60,6 +60,17 @@ class Plan:
     def check(self, decoder: Any, call: Call, layout: Layout) -> None:
         """Refuse a call that this model cannot honour."""
 
+    def set_topk(self, decoder: Any, topk: int) -> None:
+        raise ValueError(
+            "topk is for a model converted to DSA. A released model has its config's index_topk, "
+            "which from_pretrained(..., index_topk=...) sets"
+        )
+
+    def stock_mask(self, decoder: Any, call: Call, x: Tensor, layout: Layout) -> Any:
+        """What the stock decoder gets as its mask. It takes one with four axes as finished."""
+        hidden = torch.empty(0, 0, 0, 0, device=x.device)
+        return hidden if self.hides_mask else call.get("attention_mask")
+
     def prepare_cache(self, cache: Any) -> None:
         """Make a cache fit for this model's layers."""
 
@@ -147,8 +158,7 @@ def _step(decoder: Any, call: Call, report: _Report) -> Step:
         cache = call["cache"] = DynamicCache(config=decoder.config)
         plan.prepare_cache(cache)
     call["use_cache"] = cache is not None
-    if plan.hides_mask:  # the stock decoder takes a mask with four axes as finished
-        call["attention_mask"] = torch.empty(0, 0, 0, 0, device=x.device)
+    call["attention_mask"] = plan.stock_mask(decoder, call, x, layout)
 
     losses, generates = None, continues or (cache is not None and not torch.is_grad_enabled())
     if decoder.training and torch.is_grad_enabled():

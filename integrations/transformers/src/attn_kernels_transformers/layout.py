@@ -72,6 +72,18 @@ def key_ranges(first: Tensor, end: Tensor, width: int) -> Tensor:
     return ranges.flatten(0, 1).int()
 
 
+def text_positions(call: Call) -> Tensor | None:
+    """The call's `position_ids`, if they count tokens.
+
+    With a third axis, three rows place an image's tokens on its grid, and need not rise. A fourth
+    row before those counts the tokens.
+    """
+    positions = call.get("position_ids")
+    if positions is None or positions.ndim <= 2:
+        return positions
+    return positions[0] if len(positions) == 4 else None
+
+
 def _sequence_starts(call: Call, kept: Tensor, jumps_pack: bool) -> Tensor:
     """`[B,T]`, true for the kept tokens at which the call says that a new sequence starts."""
     place = torch.arange(kept.numel(), device=kept.device).view(kept.shape)
@@ -83,8 +95,7 @@ def _sequence_starts(call: Call, kept: Tensor, jumps_pack: bool) -> Tensor:
 
     starts = torch.zeros_like(kept)
     is_named = any(call.get(name) is not None for name in ("seq_idx", "cu_seq_lens_q"))
-    # Those with a third axis place an image's tokens on its grid, and need not rise.
-    if (positions := call.get("position_ids")) is not None and positions.ndim <= 2:
+    if (positions := text_positions(call)) is not None:
         rise = step(positions)
         if call.get("attention_mask") is None:
             restarts = (rise < 0) | (positions.to(kept.device) == 0)

@@ -72,7 +72,7 @@ def _stock_decoder(model: nn.Module) -> Any:
             return candidate
     found = _type_of(models[0]) if models else type(model).__name__
     raise ValueError(
-        f"model must be one of {', '.join(_FAMILIES)}, got {found}. `convert` adds DSA to a Llama"
+        f"model must be one of {', '.join(_FAMILIES)}, got {found}. `convert` adds DSA to others"
     )
 
 
@@ -106,11 +106,17 @@ def _warn_of_ignored_fields(config: Any, stock: dict[str, bool]) -> None:
             )
 
 
-def patch(model: Model, *, stage: str = "sparse", indexer_loss_weight: float | None = 1.0) -> Model:
+def patch(
+    model: Model,
+    *,
+    stage: str = "sparse",
+    indexer_loss_weight: float | None = 1.0,
+    topk: int | None = None,
+) -> Model:
     """Run a DSA model's sparse layers on the kernels. It works in place, and returns the model.
 
     Every parameter stays, under its name, so `save_pretrained` writes what the stock class loads.
-    On a model that is already patched, or converted to DSA, it sets the two options anew.
+    On a model that is already patched, or converted to DSA, it sets the options anew.
 
     Args:
         model: A transformers model of type `deepseek_v32`, `glm_moe_dsa`, `hy_v4`,
@@ -122,6 +128,7 @@ def patch(model: Model, *, stage: str = "sparse", indexer_loss_weight: float | N
             `loss`: this weight times the sum of the indexers' losses, each a mean over the tokens
             that are not padding. It trains the indexers alone, and frozen ones add nothing. None
             leaves it out.
+        topk: For a model converted to DSA, a new number of keys that each query attends to.
 
     Raises:
         ValueError: For another model type, or an option that the kernels cannot honour.
@@ -129,6 +136,8 @@ def patch(model: Model, *, stage: str = "sparse", indexer_loss_weight: float | N
     """
     if (decoder := decoder_of(model)) is not None:
         decoder.attn_kernels.train_indexers(stage, indexer_loss_weight)
+        if topk is not None:
+            decoder.attn_kernels.set_topk(decoder, topk)
         return model
     decoder = _stock_decoder(model)
     config, model_type = decoder.config, _type_of(decoder)
@@ -151,6 +160,8 @@ def patch(model: Model, *, stage: str = "sparse", indexer_loss_weight: float | N
     family = import_module(f".dsa.{_FAMILIES[model_type].file}", __package__)
     plan = _Patched(model_type, sparse, family.covered(config))
     plan.train_indexers(stage, indexer_loss_weight)
+    if topk is not None:
+        plan.set_topk(decoder, topk)
     if hasattr(family, "stock_rope"):
         _warn_of_ignored_fields(config, family.stock_rope(model_type))
     pairs = [pair for x in layers for pair in _replacements(x, family.FORWARDS)]

@@ -1,6 +1,5 @@
 """DSA on ordinary or grouped heads."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -17,13 +16,14 @@ def attend(
     k: Tensor,
     v: Tensor,
     selection: Selection,
-    finish: Callable[[Tensor], Tensor],
+    scale: float,
+    sink: Tensor | None = None,
 ) -> Tensor:
-    """Attend from q `[B,T,H,D]` to k and v `[B,S,Hkv,D]`, and `finish` the result `[B,T,H·D]`."""
+    """Attend from q `[B,T,H,D]` to k and v `[B,S,Hkv,D]`. The result is `[B,T,H,D]`."""
     indices, ranges, k, v = selection.step.layout.keys_for(selection.tokens(), k, v)
-    packed, options = q.flatten(0, 1), {"sm_scale": layer.scaling, "key_ranges": ranges}
-    values, lse = topk_attn(packed, k, v, indices, **options)
-    out = finish(values.reshape(*q.shape[:2], -1))
+    packed, options = q.flatten(0, 1), {"sm_scale": scale, "key_ranges": ranges}
+    values, lse = topk_attn(packed, k, v, indices, sink=sink, **options)
+    out = values.unflatten(0, q.shape[:2])
     if not selection.learns:
         return out
     target = partial(topk_attn_target, packed, k, indices, lse, **options)

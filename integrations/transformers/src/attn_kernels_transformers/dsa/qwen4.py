@@ -58,11 +58,8 @@ def attention_forward(
     q, k = _rotate(rope, layer.q_norm(q), layer.k_norm(k))
     k, v = with_cached(k, v, step.layout, cache, layer.layer_idx)
     selection = Selection(step, cache, layer.indexer, x.detach(), rope, attention_mask, step, cache)
-
-    def finish(values: Tensor) -> Tensor:
-        return layer.o_proj(values * gate.flatten(2).sigmoid())
-
-    return grouped.attend(layer, q, k, v, selection, finish), None
+    values = grouped.attend(layer, q, k, v, selection, layer.scaling)
+    return layer.o_proj((values * gate.sigmoid()).flatten(2)), None
 
 
 def covered(config: Any) -> int:

@@ -1,1 +1,1 @@
-"""What `convert` adds to a Llama-shaped attention layer. Each file needs its method's packages."""
+"""What `convert` adds to an attention layer. Each file needs its method's packages."""

@@ -1,4 +1,4 @@
-"""DeltaFormer on a Llama's own heads. β starts at zero, where it is ordinary attention."""
+"""DeltaFormer on a model's own heads. β starts at zero, where it is ordinary attention."""
 
 from typing import Any
 
@@ -8,9 +8,9 @@ from transformers.cache_utils import CacheLayerMixin, DynamicLayer, StaticLayer
 
 from deltaformer_kernels import DeltaFormerCache, deltaformer_attn, deltaformer_decode
 
-from ..decoder import Step
+from ..interface import LayerCall
 from ..layout import Layout, pick
-from .llama import Method, project
+from .base import Method
 
 
 class _WithState(CacheLayerMixin):
@@ -85,14 +85,11 @@ class DeltaFormer(Method):
         return {name: torch.zeros(x.shape, device="cpu") for name, x in weights}
 
     @staticmethod
-    def attend(layer: Any, x: Tensor, rope: Any, step: Step, cache: Any) -> Tensor:
-        inputs, layout = [*project(layer, x, rope), layer.b_proj(x)], step.layout
-        if cache is not None:
-            out = _cached(inputs, layout, cache, layer.layer_idx, layer.scaling)
-        elif layout.offsets is not None:
-            out = _packed(inputs, layout, layer.scaling)
-        else:
-            q, k, v, beta = inputs
-            mask = None if layout.places is None else layout.kept
-            out = deltaformer_attn(q, k, v, beta, mask, scale=layer.scaling)
-        return layer.o_proj(out.flatten(2))
+    def attend(layer: Any, q: Tensor, k: Tensor, v: Tensor, call: LayerCall) -> Tensor:
+        beta, layout = layer.b_proj(call.x), call.step.layout
+        if call.cache is not None:
+            return _cached([q, k, v, beta], layout, call.cache, layer.layer_idx, call.scale)
+        if layout.offsets is not None:
+            return _packed([q, k, v, beta], layout, call.scale)
+        mask = None if layout.places is None else layout.kept
+        return deltaformer_attn(q, k, v, beta, mask, scale=call.scale)

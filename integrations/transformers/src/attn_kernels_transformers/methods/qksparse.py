@@ -1,10 +1,11 @@
-"""Hash attention and QK-sparse attention on a Llama's own heads.
+"""Hash attention and QK-sparse attention on a model's own heads.
 
 Both give each head's queries and keys a bucket, and attend within it. Dropping has one bucket, and
 -1 for what it drops.
 """
 
 from numbers import Real
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -14,15 +15,21 @@ from torch import Tensor
 from qksparse_kernels import hash_sparse_attn, lsh_buckets, qk_sparse_attn
 
 from ..caching import with_cached
-from ..decoder import Step
+from ..interface import LayerCall
 from ..layout import Layout
-from .llama import Method, check_count, check_limit, project
+from .base import Method, check_count, check_limit
 
 _PRIME = 2**31 - 1
 
 
 def _on_own_keys(
-    layer: Any, q: Tensor, k: Tensor, v: Tensor, buckets: list[Tensor], layout: Layout, count: int
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    buckets: list[Tensor],
+    layout: Layout,
+    count: int,
+    **options: Any,
 ) -> Tensor:
     """Attend within one call, where there are `count` buckets."""
     if layout.places is not None:
@@ -31,8 +38,8 @@ def _on_own_keys(
         sequence = (layout.end - layout.first == 1).cumsum(1, dtype=torch.int32)[..., None]
         buckets = [torch.where(ids >= 0, ids + count * sequence, -1) for ids in buckets]
     elif count == 1:
-        return qk_sparse_attn(q, k, v, buckets[0] >= 0, buckets[1] >= 0, scale=layer.scaling)
-    return hash_sparse_attn(q, k, v, buckets[0], buckets[1], scale=layer.scaling)
+        return qk_sparse_attn(q, k, v, buckets[0] >= 0, buckets[1] >= 0, **options)
+    return hash_sparse_attn(q, k, v, buckets[0], buckets[1], **options)
 
 
 def _ending_with_own(cached: list[Tensor], own: list[Tensor], layout: Layout) -> list[Tensor]:
@@ -52,6 +59,7 @@ def _ending_with_own(cached: list[Tensor], own: list[Tensor], layout: Layout) ->
 
 class _Bucketed(Method):
     needs_ranks = True
+    features = MappingProxyType({"softcap": "softcap"})
 
     @staticmethod
     def buckets(layer: Any, x: Tensor, positions: Tensor, is_key: bool, cached: bool) -> Tensor:
@@ -59,8 +67,8 @@ class _Bucketed(Method):
         raise NotImplementedError
 
     @classmethod
-    def attend(cls, layer: Any, x: Tensor, rope: Any, step: Step, cache: Any) -> Tensor:
-        (q, k, v), layout = project(layer, x, rope), step.layout
+    def attend(cls, layer: Any, q: Tensor, k: Tensor, v: Tensor, call: LayerCall) -> Tensor:
+        layout, cache, options = call.step.layout, call.cache, {"scale": call.scale, **call.options}
         cached = with_cached(k, v, layout, cache, layer.layer_idx)
         positions = of_keys = layout.end - layout.first - 1
         if layout.continues:
@@ -71,10 +79,8 @@ class _Bucketed(Method):
         ]
         if layout.continues:
             k_bucket = buckets[1].where(of_keys[..., None] >= 0, -1)
-            out = hash_sparse_attn(q, k, v, buckets[0], k_bucket, scale=layer.scaling)
-        else:
-            out = _on_own_keys(layer, q, k, v, buckets, layout, layer.num_buckets)
-        return layer.o_proj(out.flatten(2))
+            return hash_sparse_attn(q, k, v, buckets[0], k_bucket, **options)
+        return _on_own_keys(q, k, v, buckets, layout, layer.num_buckets, **options)
 
 
 class Hash(_Bucketed):
@@ -88,7 +94,8 @@ class Hash(_Bucketed):
 
     def extend(self, layer: Any, device: torch.device, dtype: torch.dtype) -> None:
         layer.num_buckets = self.options["num_buckets"]
-        shape = self.config.num_key_value_heads, layer.head_dim, layer.num_buckets // 2
+        heads = getattr(self.config, "num_key_value_heads", None) or self.config.num_attention_heads
+        shape = heads, layer.head_dim, layer.num_buckets // 2
         layer.register_buffer("rotations", torch.empty(shape, device=device, dtype=dtype))
 
     def initial_values(self, layer: Any, generator: torch.Generator) -> dict[str, Tensor]:
