@@ -16,12 +16,21 @@ def test_finetuning_trains_saves_and_loads_into_the_stock_class(run_on_cpu):
     assert float(re.search(r"logits: (\S+)", output)[1]) < 1e-5
 
 
-def test_warming_up_improves_on_the_untrained_indexer(run_on_cpu):
+def warmed_up(run_on_cpu, *options):
+    """The perplexity and recall of the dense model, and of the sparse one."""
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
         transformers.AutoConfig.from_pretrained(name)
     except OSError as failure:
         pytest.skip(f"cannot download {name}: {failure}")
-    output = run_on_cpu(EXAMPLES / "warm_up_dsa.py", "--steps=8", "--context=64", "--held-out=2")
-    dense, _, untrained, trained = map(float, re.findall(r"\| ([\d.]+) \|$", output, re.MULTILINE))
-    assert dense < trained < untrained
+    output = run_on_cpu(EXAMPLES / "warm_up_dsa.py", *options)
+    rows = re.findall(r"\| ([\d.]+) \| (\d+)% \|$", output, re.MULTILINE)
+    return [[float(x) for x in row] for row in rows]
+
+
+@pytest.mark.release
+def test_warming_up_keeps_some_recall_and_the_perplexity(run_on_cpu):
+    options = "--steps=400", "--context=128", "--held-out=8", "--repeats=2"
+    (dense, dense_recall), (sparse, recall) = warmed_up(run_on_cpu, *options)
+    assert dense < sparse < 1.3 * dense
+    assert 0 < recall <= dense_recall

@@ -11,21 +11,26 @@ import transformers
 from tiny import (
     DSA,
     METHODS,
+    OTHERS,
     VOCAB,
+    converted,
+    corpus,
     each,
     error,
+    first_window,
     of_indexers,
     ours,
     packable,
     padded,
     text,
+    tokenizer,
     train_step,
     with_static_fp8,
 )
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers.integrations.finegrained_fp8 import FP8Linear
 
-from attn_kernels_transformers import log_indexer_loss, patch, unpatch
+from attn_kernels_transformers import log_indexer_loss, patch, unpatch, warm_up
 from attn_kernels_transformers.methods.qksparse import Drop
 
 pytestmark = pytest.mark.gpu
@@ -94,6 +99,28 @@ def test_padded_and_packed_steps(name):
 def test_converted_steps(name):
     model = with_ties(ours(name))
     assert_accurate_step(model, model, padded(), "cpu")
+
+
+@pytest.mark.parametrize(
+    ("method", "name"), [("dsa", "gpt_oss"), ("dsa", "phi3"), ("deltaformer", "gemma3_text")]
+)
+def test_steps_of_other_converted_types(method, name):
+    model = with_ties(converted(method, name))
+    assert_accurate_step(model, model, padded(), "cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_warming_up_a_converted_model(dtype):
+    model, tokens = ours("dsa").to(DEVICE, dtype), first_window().to(DEVICE)
+
+    def loss():
+        with torch.autocast(DEVICE, torch.bfloat16, dtype == torch.float32):
+            return patch(model, stage="warmup").train()(tokens).indexer_loss.item()
+
+    before = loss()
+    result = warm_up(model, corpus(192), tokenizer(), steps=40, windows=2, repeats=1)
+    assert loss() < 0.8 * before
+    assert 0.5 < result.sparse.perplexity / result.dense.perplexity < 2
 
 
 @each("glm_moe_dsa", "deltaformer")
@@ -165,14 +192,15 @@ def test_the_warm_up_trains_the_indexers(name):
     assert error(got, exact) < 2 * error(on_cpu, exact)
 
 
-@each(*DSA, *METHODS)
+@each(*DSA, *METHODS, "gemma3_text")
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @torch.no_grad()
 def test_generating(name, cache, monkeypatch):
     """transformers compiles the steps on a static cache. Its tokens are judged by one long call."""
     if cache == "static":
         monkeypatch.setattr("attn_kernels_transformers.layout.COPIED", 0)  # as on a long cache
-    model, mask = ours(name), torch.ones(4, 22, dtype=torch.long)
+    model = converted("dsa", name) if name in OTHERS else ours(name)
+    mask = torch.ones(4, 22, dtype=torch.long)
     mask[0, :7] = 0
     if name == "qwen4_moe":  # with fp32 weights, its default experts cannot be captured
         model.set_experts_implementation("batched_mm")

@@ -5,9 +5,7 @@ import math
 
 import pytest
 import torch
-import transformers
-from tiny import METHODS, VOCAB, stock_model
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tiny import METHODS, stock_model, tokenizer
 
 from attn_kernels_transformers import convert, from_pretrained, scale_indexer_loss
 
@@ -15,14 +13,6 @@ trl = pytest.importorskip("trl")
 datasets = pytest.importorskip("datasets")
 
 WORDS = " ".join(map(str, range(3, 30)))
-
-
-def tokenizer():
-    words = Tokenizer(models.WordLevel({str(i): i for i in range(VOCAB)}, "2"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=words, pad_token="0", eos_token="1"
-    )
 
 
 def first_dpo_loss(model, folder, **options):

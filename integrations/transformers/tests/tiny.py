@@ -1,11 +1,13 @@
 """Tiny random models of every family, and what the tests do with them."""
 
 import copy
+import random
 from functools import cache
 
 import pytest
 import torch
 import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers.integrations import finegrained_fp8
 
 from attn_kernels_transformers import convert, patch
@@ -166,6 +168,25 @@ _built = cache(build)
 
 def stock_model(model_type):
     return copy.deepcopy(_built(model_type))
+
+
+def tokenizer():
+    words = Tokenizer(models.WordLevel({str(i): i for i in range(VOCAB)}, "2"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="0", eos_token="1"
+    )
+
+
+def corpus(tokens=3000):
+    """Text for `tokenizer`, which would split a word at a 0 or a 1."""
+    words = [word for word in map(str, range(3, VOCAB)) if not {"0", "1"} & set(word)]
+    return " ".join(random.Random(0).choices(words, k=tokens))
+
+
+def first_window():
+    """All that a warm-up with two held-out windows trains on, in `corpus(192)`."""
+    return torch.tensor([tokenizer()(corpus(64)).input_ids])
 
 
 def error(ours, theirs):

@@ -1,6 +1,7 @@
-"""What a call, or the tools around a model, may ask for that our attention would ignore."""
+"""What an option, a call or the tools around a model may ask for, and our attention cannot do."""
 
 import warnings
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -13,6 +14,22 @@ from .requirements import require_counts
 
 # The stock attention functions and masks take these from a call.
 _UNSUPPORTED = "position_bias", "softcap", "sliding_window", "s_aux", "block_sequence_ids"
+
+
+def check_count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
+    return int(value)
+
+
+def check_limit(name: str, value: int, most: int) -> None:
+    if value > most:
+        raise ValueError(f"{name} must be at most {most}, which the GPU kernels take, got {value}")
+
+
+def check_counts(**counts: Any) -> None:
+    for name, value in counts.items():
+        check_count(name, value)
 
 
 def check_options(config: Any, call: Call) -> None:

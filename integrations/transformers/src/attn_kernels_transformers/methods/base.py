@@ -1,7 +1,6 @@
 """What the methods share: the plan of a converted decoder."""
 
 from collections.abc import Iterable, Mapping
-from numbers import Integral
 from types import MappingProxyType
 from typing import Any
 
@@ -15,21 +14,11 @@ from ..decoder import Plan
 from ..forwards import Call
 from ..interface import LayerCall
 from ..layout import Layout, text_positions
+from ..refusals import check_count
 
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _WINDOWS = DynamicSlidingWindowLayer, StaticWindowLayer
 _PLAIN_LAYERS = DynamicLayer, StaticLayer, *_WINDOWS
-
-
-def check_count(name: str, value: Any, least: int = 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or value < least:
-        raise ValueError(f"{name} must be an integer of at least {least}, got {value!r}")
-    return int(value)
-
-
-def check_limit(name: str, value: int, most: int) -> None:
-    if value > most:
-        raise ValueError(f"{name} must be at most {most}, which the GPU kernels take, got {value}")
 
 
 def layer_kinds(config: Any) -> list[str]:

@@ -15,7 +15,8 @@ from ..decoder import Plan, Step
 from ..dsa import grouped
 from ..dsa.selection import Index, Selection, token_index
 from ..interface import LayerCall, refuse
-from .base import Method, check_count, check_limit
+from ..refusals import check_count, check_limit
+from .base import Method
 
 _MOST_KEYS = 8192
 

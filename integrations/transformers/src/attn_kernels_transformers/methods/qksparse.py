@@ -17,7 +17,8 @@ from qksparse_kernels import hash_sparse_attn, lsh_buckets, qk_sparse_attn
 from ..caching import with_cached
 from ..interface import LayerCall
 from ..layout import Layout
-from .base import Method, check_count, check_limit
+from ..refusals import check_count, check_limit
+from .base import Method
 
 _PRIME = 2**31 - 1
 
