@@ -25,13 +25,14 @@ def edited_fork(edit, tmp_path):
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_each_edit_is_a_few_lines_of_one_file(edit, tmp_path):
+def test_each_edit_is_a_few_lines_of_two_files_at_most(edit, tmp_path):
     diff = EDITS[edit].read_text("utf-8")
-    assert re.findall(r"^\+\+\+ (.*)", diff, re.MULTILINE) == ["maths.py"]
+    files = re.findall(r"^\+\+\+ (.*)", diff, re.MULTILINE)
+    assert files in (["maths.py"], ["maths.py", "layers.py"])
     assert len(re.findall(r"^[-+] ", diff, re.MULTILINE)) <= 25
-    maths = edited_fork(edit, tmp_path) / "src/my_method_kernels/maths.py"
+    source = edited_fork(edit, tmp_path) / "src/my_method_kernels"
     added = {line[1:] for line in diff.splitlines() if line.startswith("+ ")}
-    assert added <= set(maths.read_text("utf-8").splitlines())
+    assert added <= {x for name in files for x in (source / name).read_text("utf-8").splitlines()}
 
 
 def test_the_guide_shows_the_edit_that_is_tested():

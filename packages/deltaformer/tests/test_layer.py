@@ -41,6 +41,7 @@ def from_weights(layer, x):
     return linear("o", out.flatten(2))
 
 
+@pytest.mark.original_maths
 @pytest.mark.parametrize("options", OPTIONS)
 def test_formula(device, dtype, options):
     layer, x = make_layer(**options).to(device, dtype), torch.randn(2, 90, 128).to(device, dtype)
