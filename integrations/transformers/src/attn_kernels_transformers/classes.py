@@ -185,7 +185,7 @@ def mark_converted(config: Any) -> None:
     for part in config, config.get_text_config():
         vars(part).pop("model_type", None)
         if not isinstance(part, _ConvertedConfig):
-            part.__class__ = config_class(type(part))
+            part.__class__ = config_class(part.__class__)
 
 
 def __getattr__(name: str) -> type:
