@@ -1,6 +1,5 @@
 """The pytest set-up of every package. Each `conftest.py` imports all of this module."""
 
-import gc
 import inspect
 import os
 import shutil
@@ -93,7 +92,7 @@ def pytest_runtest_setup(item: pytest.Item) -> None:
         if not Scoring.of(maths, 1.0, 1).is_plain:
             pytest.skip("maths.py is edited")
     if isinstance(item, pytest.Function) and "fullgraph" in inspect.getsource(item.function):
-        gc.collect()  # Dynamo would try to trace an earlier test's generator as it is finalised
+        torch.compiler.reset()  # Dynamo goes on skipping a function that raised in an earlier test
     torch.manual_seed(0)
 
 
