@@ -109,6 +109,22 @@ def test_one_cache_serves_all_layers(indices):
     torch.testing.assert_close(torch.cat(outs, 1), model(x, mask)[0])
 
 
+@pytest.mark.parametrize("beams", [1, 3])
+def test_generating_inside_flas_model(beams, monkeypatch):
+    modeling = pytest.importorskip("fla.models.deltaformer.modeling_deltaformer")
+    monkeypatch.setattr(modeling, "DeltaFormerAttention", DeltaFormerAttention)
+    sizes = {"vocab_size": 50, "hidden_size": 64, "num_heads": 2, "num_hidden_layers": 2}
+    config = modeling.DeltaFormerConfig(**sizes, initializer_range=0.2, fuse_norm=False)
+    model = modeling.DeltaFormerForCausalLM(config).eval()
+    for block in model.model.layers:  # its own needs a GPU
+        monkeypatch.setattr(block.mlp, "forward", lambda x, **unused: x.tanh())
+    mask = (torch.arange(9) >= torch.tensor([[0], [3]])).long()
+    inputs = {"input_ids": torch.randint(3, 50, (2, 9)), "attention_mask": mask, "num_beams": beams}
+    inputs.update(max_new_tokens=6, output_logits=True, return_dict_in_generate=True)
+    cached, plain = (model.generate(**inputs, use_cache=x).logits for x in (True, False))
+    torch.testing.assert_close(cached, plain, atol=1e-4, rtol=1e-4)
+
+
 def test_compiles_whole():
     layer, x = make_layer(**OPTIONS[1]), torch.randn(1, 40, 128)
     compiled = torch.compile(layer, fullgraph=True, backend="aot_eager")

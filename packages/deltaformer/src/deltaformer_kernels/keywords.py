@@ -9,6 +9,7 @@ from torch import Tensor
 from ._shared import checks
 from ._shared.offsets import prepare_offsets
 from .cache import DeltaFormerCache
+from .fla_cache import is_flas
 
 _READ = {
     *("cache", "past_key_value", "cu_seqlens", "cu_seq_lens_q"),
@@ -74,10 +75,10 @@ def rope_of(keywords: Mapping[str, Any], tokens: int, dim: int) -> tuple[Tensor,
     return cos, sin
 
 
-def cache_of(keywords: Mapping[str, Any]) -> DeltaFormerCache | None:
+def cache_of(keywords: Mapping[str, Any]) -> Any:
     name, cache = _either(keywords, "past_key_values", "past_key_value", "cache")
-    if cache is not None and not isinstance(cache, DeltaFormerCache):
-        raise TypeError(f"{name} must be a DeltaFormerCache, got {type(cache)}")
+    if cache is not None and not (isinstance(cache, DeltaFormerCache) or is_flas(cache)):
+        raise TypeError(f"{name} must be a DeltaFormerCache or fla's Cache, got {type(cache)}")
     return cache
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import keywords
+from . import fla_cache, keywords
 from ._shared import checks
 from ._shared.layers import RMSNorm, is_plain_linear, rope_tables, rotate, without_padding
 from ._shared.offsets import prepare_token_indices
@@ -96,11 +96,11 @@ class DeltaFormerAttention(nn.Module):
         self,
         hidden_states: Tensor,
         attention_mask: Tensor | None = None,
-        past_key_values: DeltaFormerCache | None = None,
+        past_key_values: Any = None,
         output_attentions: bool = False,
         use_cache: bool = False,
         **kwargs: Any,
-    ) -> tuple[Tensor, None, DeltaFormerCache | None]:
+    ) -> tuple[Tensor, None, Any]:
         """Attend, and return `(output, None, cache)`.
 
         Args:
@@ -108,7 +108,8 @@ class DeltaFormerAttention(nn.Module):
             attention_mask: `[B,T]`; a nonzero value keeps. Padding gives zeros and takes up no
                 RoPE position. With a cache it may also cover earlier tokens, as in transformers:
                 its last T columns are used.
-            past_key_values: A cache to continue and update in place. One serves all layers.
+            past_key_values: A `DeltaFormerCache`, or flash-linear-attention's `Cache`, to continue
+                and update in place. One serves all layers.
             output_attentions: Ignored: no attention matrix is ever formed.
             use_cache: Start a cache if none is given.
             **kwargs: `cu_seqlens`, or transformers' `cu_seq_lens_q`, packs sequences as in
@@ -149,10 +150,14 @@ class DeltaFormerAttention(nn.Module):
             out = deltaformer_attn(*self.project(x, positions, rope), mask, offsets)
         else:
             index = id(self) if self.layer_idx is None else self.layer_idx
-            if index in cache.layers:
-                lengths = cache.layers[index].lengths
+            is_own = isinstance(cache, DeltaFormerCache)
+            own = cache if is_own else fla_cache.load(cache, self.layer_idx)
+            if index in own.layers:
+                lengths = own.layers[index].lengths
                 checks.check_shape("hidden_states, to suit the cache,", x, "B T E", B=len(lengths))
                 positions = positions + lengths[:, None]
             inputs = self.project(x, positions, rope)
-            out = deltaformer_decode(*inputs, mask, cache=cache, layer_idx=index)
+            out = deltaformer_decode(*inputs, mask, cache=own, layer_idx=index)
+            if not is_own:
+                fla_cache.store(cache, own, index, tokens)
         return without_padding(self.o_proj(out.flatten(2)), keep), None, cache
