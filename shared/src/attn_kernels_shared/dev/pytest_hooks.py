@@ -104,7 +104,8 @@ def _refusing_a_skip(report: Any, compiles: bool) -> Any:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
-    return _refusing_a_skip((yield), item.get_closest_marker("compiles") is not None)
+    markers = {marker.name for marker in item.iter_markers()}
+    return _refusing_a_skip((yield), "compiles" in markers and "original_maths" not in markers)
 
 
 @pytest.hookimpl(wrapper=True)
