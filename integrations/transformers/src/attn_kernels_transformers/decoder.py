@@ -68,8 +68,9 @@ class Plan:
 
     def stock_mask(self, decoder: Any, call: Call, x: Tensor, layout: Layout) -> Any:
         """What the stock decoder gets as its mask. It takes one with four axes as finished."""
-        hidden = torch.empty(0, 0, 0, 0, device=x.device)
-        return hidden if self.hides_mask else call.get("attention_mask")
+        if self.hides_mask:
+            return torch.empty(0, 0, 0, 0, device=x.device)
+        return call.get("attention_mask")
 
     def prepare_cache(self, cache: Any) -> None:
         """Make a cache fit for this model's layers."""

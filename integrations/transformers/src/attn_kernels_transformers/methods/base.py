@@ -24,9 +24,8 @@ _PLAIN_LAYERS = DynamicLayer, StaticLayer, *_WINDOWS
 def layer_kinds(config: Any) -> list[str]:
     if kinds := getattr(config, "layer_types", None):
         return list(kinds[: config.num_hidden_layers])
-    return [
-        _SLIDING if getattr(config, "sliding_window", None) else _FULL
-    ] * config.num_hidden_layers
+    kind = _SLIDING if getattr(config, "sliding_window", None) else _FULL
+    return [kind] * config.num_hidden_layers
 
 
 class Method(Plan):
@@ -121,7 +120,8 @@ class Method(Plan):
     def check(self, decoder: Any, call: Call, layout: Layout) -> None:
         if layout.offsets is not None and self.stock_kinds():
             self._check_packing(call, layout)
-        if any(layer_kinds(self.config)[index] == _SLIDING for index in self.layers):
+        kinds = layer_kinds(self.config)
+        if any(kinds[index] == _SLIDING for index in self.layers):
             self._check_window(decoder, call, layout)
 
     def _check_packing(self, call: Call, layout: Layout) -> None:
