@@ -79,6 +79,7 @@ def test_the_kernel_in_the_interpreter():
 
 
 if __name__ == "__main__":
+    torch.manual_seed(0)
     rope.runs_kernel = lambda x: True
     for each in TURNS:
         assert_kernel_follows_definition(each, torch.float16, torch.float16, "cpu")
