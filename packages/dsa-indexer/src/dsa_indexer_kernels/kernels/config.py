@@ -9,6 +9,7 @@ from .._shared.runtime.sizes import padded_dim, power_of_two
 from .._shared.tile_ops import Tiling
 
 SCRATCH_BYTES = 896 * 2**20  # for one slab of scores
+LANES = 2
 ORDERED_PROGRAMS = 1024  # of `dense_keys`: enough for uneven ones to even out
 
 

@@ -2,7 +2,10 @@
 //
 // The search reads a row three times. So a long row is first cut down to a shortlist in shared memory,
 // in one pass, by a threshold that a sample suggests. The result is exact whenever the shortlist has
-// at least topk elements and did not overflow. Otherwise the whole row is searched.
+// at least topk elements and did not overflow. Otherwise the threshold is corrected once, and if that
+// fails too, the whole row is searched.
+
+#include <cuda_pipeline_primitives.h>
 
 namespace selection {
 
@@ -63,12 +66,12 @@ struct Shortlist {
   }
 };
 
-// List about `topk + MARGIN` of a row's best, and return whether its best `topk` are among them.
+// List about `aim` of a row's best, and return how many passed, or minus that if a part overflowed.
 // This pass is most of the work, so it compares the scores as they are, and has no barrier.
-__device__ __forceinline__ bool fill(Shortlist list, Scores row, int topk, Workspace &shared) {
+__device__ __forceinline__ int fill(Shortlist list, Scores row, int aim, Workspace &shared) {
   const int stride = row.count > 16 * CHUNK ? 32 : 16;
   const Scores sample{row.values, row.count / stride / 4 * 4, row.skipped, stride};
-  int wanted = (topk + MARGIN) / stride, found = sample.count;
+  int wanted = max(aim / stride, 1), found = sample.count;
   const unsigned least = search<false>(sample, 0, wanted, found, shared);
   // Many scores may tie with the least, as ReLU's zeros do. Only the earlier of those are wanted.
   const int ties_end = wanted < found ? 1ll * row.count * wanted / found : row.count;
@@ -93,16 +96,34 @@ __device__ __forceinline__ bool fill(Shortlist list, Scores row, int topk, Works
     const int through = sum_through_lane(__popc(passed));
     int place = listed + through - __popc(passed);
     listed += __shfl_sync(0xffffffff, through, 31);
-    for (; passed != 0 && place < Shortlist::PART; passed &= passed - 1)
-      list.indices[part + place++] = position(chunk, __ffs(passed) - 1);
+    // The scores are copied now, since by the row's end they have left the caches.
+    for (; passed != 0 && place < Shortlist::PART; passed &= passed - 1, ++place) {
+      const int at = list.indices[part + place] = position(chunk, __ffs(passed) - 1);
+      __pipeline_memcpy_async(&list.keys[part + place], &row.values[at], 4);
+    }
   }
+  __pipeline_commit();
+  __pipeline_wait_prior(0);
   __syncwarp();
 #pragma unroll
   for (int place = lane; place < Shortlist::PART; place += 32)
-    list.keys[part + place] = place < listed ? key_of(row.values[list.indices[part + place]]) : 0;
+    list.keys[part + place] = place < listed ? key_of(__uint_as_float(list.keys[part + place])) : 0;
   int total;
-  scan(lane > 0 ? 0 : listed > Shortlist::PART ? -SHORTLIST : listed, total, shared.partial[1]);
-  return total >= topk;
+  scan(lane > 0 ? 0 : listed, total, shared.partial[1]);
+  return __syncthreads_or(listed > Shortlist::PART) ? -total : total;
+}
+
+// Whether the shortlist could be made to hold a row's best `topk`.
+__device__ __forceinline__ bool shorten(Shortlist list, Scores row, int topk, Workspace &shared) {
+  int aim = topk + MARGIN;
+#pragma unroll 1
+  for (int attempt = 0; attempt < 2; ++attempt) {
+    const int passed = fill(list, row, aim, shared);
+    if (passed >= topk)
+      return true;
+    aim = aim * (topk + MARGIN / 2) / max(abs(passed), MARGIN / 2);
+  }
+  return false;
 }
 
 template <typename Combine>
@@ -128,7 +149,7 @@ __device__ __forceinline__ void select(const float *scores, int start, int end, 
   const Scores row{scores + start - skipped, end > start ? end - start + skipped : 0, skipped, 1};
   Shortlist list{reinterpret_cast<unsigned *>(memory + BINS + 32), memory + BINS + 32 + SHORTLIST};
   const bool is_exact =
-      row.count >= LONG_ROW && topk <= SHORTLIST / 2 && fill(list, row, topk, shared);
+      row.count >= LONG_ROW && topk <= SHORTLIST / 2 && shorten(list, row, topk, shared);
 
   // These overwrite the shortlist's keys, but only once all of them are in registers.
   int2 *chosen = reinterpret_cast<int2 *>(list.keys); // index, key

@@ -3,6 +3,7 @@
 One program owns one row. The algorithm is in `radix.cuh`.
 """
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,18 @@ def select_kernel(capacity: int) -> Any:
     return indexer_select
 
 
+def in_lanes(items: range, lanes: int) -> Iterator[tuple[int, int]]:
+    if lanes == 1:
+        yield from ((0, x) for x in items)
+        return
+    streams = [main := torch.cuda.current_stream(), torch.cuda.Stream()]
+    streams[1].wait_stream(main)
+    for i, x in enumerate(items):
+        with torch.cuda.stream(streams[i % 2]):
+            yield i % 2, x
+    main.wait_stream(streams[1])
+
+
 def topk(
     q: Tensor,
     weights: Tensor,
@@ -77,12 +90,17 @@ def topk(
     q, weights, k, key_ranges = map(packed, (q, weights, k, key_ranges))
     k_scale = None if k_scale is None else packed(k_scale)
     tokens, width = q.shape[0], score_width(k)
-    slabs = ceil_div(tokens, max(1, config.SCRATCH_BYTES // (4 * width)))
-    scores = q.new_empty(ceil_div(tokens, slabs), width, dtype=torch.float32)
-    indices, probs = key_ranges.new_empty(tokens, count), scores.new_empty(tokens, count)
+    indices, probs = (
+        key_ranges.new_empty(tokens, count),
+        q.new_empty(tokens, count, dtype=torch.float32),
+    )
     select = tools.build(select_kernel, tools.gpu_of(q), config.select_capacity(count))
-    for first in range(0, tokens, len(scores)):
-        slab = range(first, min(first + len(scores), tokens))
-        score(q, weights, k, k_scale, key_ranges, scale, slab, scores)
-        select(scores, key_ranges, indices, probs, first, len(slab))
+    lanes = 1 if 4 * tokens * width <= config.SCRATCH_BYTES or not q.is_cuda else config.LANES
+    slabs = ceil_div(tokens, max(1, config.SCRATCH_BYTES // (4 * width * lanes)))
+    size = ceil_div(tokens, slabs)
+    buffers = [probs.new_empty(size, width) for _ in range(lanes)]
+    for turn, first in in_lanes(range(0, tokens, size), lanes):
+        slab = range(first, min(first + size, tokens))
+        score(q, weights, k, k_scale, key_ranges, scale, slab, buffers[turn])
+        select(buffers[turn], key_ranges, indices, probs, first, len(slab))
     return indices, probs

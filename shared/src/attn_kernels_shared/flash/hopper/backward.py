@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ...tile_ops import add_to_sums, finite, smem
 from ...tile_ops.registers import product_layout
 from ...triton_tools.scoring import KernelScoring, score_gradients
+from ...triton_tools.shared_memory import reserve
 from ..masks import fetch_mask
 from ..masks.ranges import AnyWalk, positions
 from ..operands import Queries
@@ -60,7 +61,7 @@ def backward(
         p_exchange = smem.buffer(TILING.rows, TILING.step, v.dtype)
     STAGED: tl.constexpr = TILING.tail_dim > 0 and not TILING.split
     if STAGED:
-        staged = staging.allocate(4 * TILING.step * (TILING.width + TILING.tail_width))
+        staged = reserve(4 * TILING.step * (TILING.width + TILING.tail_width))
     smem.fence()
 
     coming = positions(walk, 0, TILING)

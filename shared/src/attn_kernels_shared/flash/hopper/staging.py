@@ -1,8 +1,7 @@
 """Adding a tile to the sums by the copy engine, for a loop with few products to hide it under.
 
 Each warp stores its patches in shared memory, and has them added from there while it goes on. No
-warp waits for another. Gluon 3.6 has no such add, and does not tell its buffers' addresses, so the
-buffer and the add are in PTX.
+warp waits for another. Gluon 3.6 has no such add, so it is in PTX.
 """
 
 import triton.language as tl
@@ -10,17 +9,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ...tile_ops.sums import by_patch
-
-
-@gluon.constexpr_function
-def _declaration(size: int) -> str:
-    return f"{{ .shared .align 1024 .b8 staging[{size}]; mov.u32 $0, staging; }}"
-
-
-@gluon.jit
-def allocate(BYTES: tl.constexpr) -> tl.tensor:
-    """Return the address of static shared memory, of which a kernel may have 48 KiB in all."""
-    return gl.inline_asm_elementwise(_declaration(BYTES), "=r", [], tl.int32, False, 1)
 
 
 @gluon.jit

@@ -12,6 +12,7 @@ from ..._shared.tile_ops import Tiling
 SCRATCH_BYTES = 512 * 2**20  # for one slab's mask, or its probabilities
 SLAB_UNIT = 128  # every tile's rows divide this
 RUN = 2048  # the slots or tiles that the kernels around the loops read at once
+MARK_WINDOW = 2**17  # the keys whose marks a program holds in shared memory
 _ENOUGH_PROGRAMS = 128  # to fill a GPU
 
 # The most channels in the tiles of a key and its value: (forward, backward, grad_q when split).
