@@ -32,6 +32,11 @@ def launch_selected(tokens, heads, dim, block_size, keep=None):
     kernels.backward(grad_out, None, q, k, v, *results, block_size, SCORING, keep)
 
 
+def launch_fp8(dim, block_size):
+    (q, k, v, _), _ = make_inputs(1, 256, 2, dim, dtype=torch.bfloat16)
+    kernels.forward(q, k, v, random_blocks(k, block_size, 2), block_size, SCORING, fp8=True)
+
+
 def launch_in_an_order(tokens, heads, dim, block_size):
     """With a mask too, and for the selected branch with wide lists of more keys."""
     (q, k, v, weights), grad_out = make_inputs(1, tokens, heads, dim, dtype=torch.bfloat16)
@@ -90,6 +95,17 @@ def test_hoppers_configs_compile_and_fit(launch, dim, block_size):
         if (dim, kernel.name) == (64, "backward_kernel") and block_size % 64 == 0:
             assert "wgmma" in kernel.asm["ptx"]
             assert ".v4.f32" in kernel.asm["ptx"], "grad_q is added 16 bytes at a time"
+
+
+@pytest.mark.compiles
+@pytest.mark.parametrize(
+    ("dim", "block_size"), [*sorted(tables.HOPPER_FP8)[::-1], (64, 48), (64, 96)]
+)
+def test_fp8_compiles_and_fits(arch, dim, block_size):
+    with compiling.compile_only(arch) as compiled:
+        launch_fp8(dim, block_size)
+    assert all(kernel.shared_bytes <= SHARED_MEMORY_LIMIT[arch] for kernel in compiled)
+    assert ("e4m3" in compiled[-1].asm["ptx"]) == (arch >= 89 and block_size % 32 == 0)
 
 
 @pytest.mark.compiles

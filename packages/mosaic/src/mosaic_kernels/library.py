@@ -54,10 +54,11 @@ def forward(
     spacing: int = 1,
     order: Tensor | None = None,
     key_order: Tensor | None = None,
+    fp8: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """See `reference.forward`."""
     scoring = Scoring.of(maths, scale, q.shape[2], parameters)._replace(spacing=spacing)
-    arguments = q, k, v, block_indices, block_size, scoring, keep, Orders(order, key_order)
+    arguments = q, k, v, block_indices, block_size, scoring, keep, Orders(order, key_order), fp8
     with running_on(q):
         if not (runs_triton(q) and k.numel()):
             return reference.forward(*arguments)
@@ -199,7 +200,7 @@ def _differentiate_pool(ctx: Any, grad: Tensor) -> Any:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    q, k, v, block_indices, *ctx.options, keep, ctx.spacing, order, key_order = inputs
+    q, k, v, block_indices, *ctx.options, keep, ctx.spacing, order, key_order, ctx.fp8 = inputs
     out, lse, lists = output
     chosen = None if block_indices is None else lists
     ctx.save_for_backward(q, k, v, out, lse, chosen, keep, order, key_order)
@@ -207,6 +208,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _differentiate(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, unused: None) -> Any:
+    if ctx.fp8:
+        raise NotImplementedError(
+            "fp8=True is for inference, and has no backward: leave it out to train"
+        )
     refuse_tangents(grad_out=grad_out, grad_lse=grad_lse)
     q, *saved, keep, order, key_order = ctx.saved_tensors
     grad_out = torch.zeros_like(q) if grad_out is None else grad_out

@@ -93,6 +93,7 @@ def mosaic_sparse_attn(
     attention_mask: Tensor | None = None,
     key_mask: Tensor | None = None,
     order: Order = None,
+    fp8: bool = False,
     **parameters: Any,
 ) -> Tensor: ...
 
@@ -110,6 +111,7 @@ def mosaic_sparse_attn(
     attention_mask: Tensor | None = None,
     key_mask: Tensor | None = None,
     order: Order = None,
+    fp8: bool = False,
     **parameters: Any,
 ) -> tuple[Tensor, Tensor]: ...
 
@@ -127,6 +129,7 @@ def mosaic_sparse_attn(
     attention_mask: Tensor | None = None,
     key_mask: Tensor | None = None,
     order: Order = None,
+    fp8: bool = False,
     **parameters: Any,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Non-causal block-sparse attention, with gradients for q, k and v.
@@ -151,6 +154,8 @@ def mosaic_sparse_attn(
         order: `[T]`, such as `grid_order` gives: the blocks are cut from `x[:, order]`, though
             all the tensors keep their own layout. A pair gives the queries and the keys an order
             each, or None.
+        fp8: Run both products in e4m3, for inference. Each query gets a scale, and so does each
+            block of values and of keys, less the keys' mean. A backward raises.
         **parameters: The fields of `maths.Parameters`. With `softcap=c`, each scaled score s
             becomes c·tanh(s/c).
 
@@ -172,7 +177,7 @@ def mosaic_sparse_attn(
         _both_sides("attention_mask", q, k, "give key_mask")
         keys = keep if keys is None else keep & keys
     q, k, v = without_padding(q, keep), without_padding(k, keys), without_padding(v, keys)
-    options = block_size, scale, packed, keys, 1, *_prepare_orders(order, q, k)
+    options = block_size, scale, packed, keys, 1, *_prepare_orders(order, q, k), bool(fp8)
     out, lse, _ = library.forward(q, k, v, block_indices, *options)
     out = without_padding(out, keep)
     return (out, without_padding(lse, keep, -math.inf)) if return_lse else out

@@ -20,6 +20,7 @@ from ._shared.references.ties import first_equal
 from ._shared.runtime.sizes import ceil_div
 from ._shared.scoring import Pair, Scoring, pack_parameters
 from .grids import AS_GIVEN, Orders, arranged, restored
+from .quantization import rounded_inputs, rounded_probabilities
 
 # (q, k, v, block_indices, block_size, scale) to (out, lse). Without indices, each block of queries
 # attends to itself, which makes the blocks windows. The keyword `keep` says which keys count, and
@@ -212,20 +213,23 @@ def forward(
     scoring: Scoring,
     keep: Tensor | None = None,
     orders: Orders = AS_GIVEN,
+    fp8: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Return the output, lse, and the distinct blocks (empty for windows)."""
     q, k, v = arranged(q, orders.queries), arranged(k, orders.keys), arranged(v, orders.keys)
-    keep = arranged(keep, orders.keys)
+    keep, dtype, rounded = arranged(keep, orders.keys), q.dtype, None
+    if fp8:
+        (q, k, v), rounded = rounded_inputs(q, k, v, block_size, keep), rounded_probabilities
     key_blocks = ceil_div(k.shape[1], block_size)
     lists = None if block_indices is None else distinct_blocks(block_indices, key_blocks)
     queries, keys, values = _query_rows(q, block_size, k.shape[2]), _key_rows(k), _key_rows(v)
-    out, lse = torch.empty_like(queries), torch.empty_like(queries[..., 0])
+    out, lse = torch.empty_like(queries[..., : v.shape[3]]), torch.empty_like(queries[..., 0])
     for part, rows, visible, at in _chunks(q, k, lists, block_size, keep, scoring):
         out[:, part], lse[:, part] = masked_attention.attend(
-            queries[:, part], keys[rows], values[rows], visible, scoring, at
+            queries[:, part], keys[rows], values[rows], visible, scoring, at, rounded
         )
     out, lse = (restored(_as_tokens(x, block_size, q.shape[1]), orders.queries) for x in (out, lse))
-    return out.to(q.dtype), lse, q.new_empty(0, dtype=torch.int32) if lists is None else lists
+    return out.to(dtype), lse, q.new_empty(0, dtype=torch.int32) if lists is None else lists
 
 
 def backward(

@@ -6,10 +6,11 @@ A kernel owns a block of rows. It says in a `Walk` which tiles of the other side
     step.py       from a tile of q·k to its scores and probabilities, by the package's maths
     portable.py   the loops in plain Triton: read these first
     hopper/       the same loops as Gluon schedules
+    fp8.py        what the forward does differently in e4m3
     masks/        the kinds of walk
 """
 
-from .config import backward_tiling, forward_tiling, queries_tiling
+from .config import backward_tiling, forward_tiling, fp8_tiling, queries_tiling
 from .loops import (
     accumulate,
     attend,
@@ -48,6 +49,7 @@ __all__ = [
     "differentiate_gathered",
     "differentiate_queries",
     "forward_tiling",
+    "fp8_tiling",
     "listed",
     "load_statistics",
     "locate_queries",

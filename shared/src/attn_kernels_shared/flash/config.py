@@ -46,6 +46,20 @@ HOPPER_QUERIES = {
     (256, 64): Tiling(rows=64, step=64, warps=4, stages=2, gluon=True),
 }
 
+# The same keys, for the forward in FP8.
+HOPPER_FP8 = {
+    (64, 128): Tiling(rows=128, step=64, warps=8, stages=3, max_registers=128, gluon=True),
+    (64, 64): Tiling(rows=64, step=64, warps=4, stages=3, max_registers=128, gluon=True),
+    (128, 128): Tiling(
+        rows=128, step=64, warps=8, stages=3, max_registers=128, halved=True, gluon=True
+    ),
+    (128, 64): Tiling(
+        rows=64, step=64, warps=4, stages=2, max_registers=128, halved=True, gluon=True
+    ),
+    (256, 128): Tiling(rows=128, step=128, warps=8, stages=2, halved=True, gluon=True),
+    (256, 64): Tiling(rows=64, step=64, warps=4, stages=2, halved=True, gluon=True),
+}
+
 # By tile width, for everything else. These are chosen to fit 99 KiB, and are not tuned.
 PORTABLE = {
     64: (Tiling(rows=64, step=64, warps=4, stages=2), Tiling(rows=64, step=32, warps=4, stages=2)),
@@ -58,14 +72,15 @@ PORTABLE = {
 def _tilings(arch: int, dim: int, block_size: int | None) -> list[Tiling]:
     width, tile = padded_dim(dim), largest_tile(block_size)
     tilings = []
-    chosen = *PORTABLE[width], PORTABLE[width][1]
+    chosen = *PORTABLE[width], *PORTABLE[width][::-1]
     if arch == 90 and tile >= 64:
-        chosen = *HOPPER[width, tile], HOPPER_QUERIES[width, tile]
+        chosen = *HOPPER[width, tile], HOPPER_QUERIES[width, tile], HOPPER_FP8[width, tile]
     for tiling in chosen:
         rows, step = min(tiling.rows, tile), min(tiling.step, tile)
         sizes = replace(tiling, dim=dim, width=width, block_size=block_size or rows)
         tilings.append(replace(sizes, rows=rows, step=step))
     tilings[1] = replace(tilings[1], alignment=16)  # sums are kept in groups of 16 rows
+    tilings[3] = replace(tilings[3], fp8=True)
     return tilings
 
 
@@ -82,3 +97,8 @@ def backward_tiling(dim: int, block_size: int | None = None) -> Tiling:
 def queries_tiling(dim: int, block_size: int | None = None) -> Tiling:
     """The current GPU's tiling for `differentiate_queries`."""
     return _tilings(architecture(), dim, block_size)[2]
+
+
+def fp8_tiling(dim: int, block_size: int) -> Tiling:
+    """The current GPU's tiling for `attend` in FP8, over listed blocks."""
+    return _tilings(architecture(), dim, block_size)[3]

@@ -11,8 +11,8 @@ from triton.experimental.gluon import language as gl
 from ..tile_ops import finite, smem, zeros
 from ..tile_ops.registers import product_layout
 from ..triton_tools.scoring import KernelScoring
-from ..triton_tools.softmax import NO_SCORE, normalise
-from . import portable
+from ..triton_tools.softmax import LN_2, NO_SCORE, normalise
+from . import fp8, portable
 from .hopper.backward import backward
 from .hopper.backward_gathered import backward_gathered
 from .hopper.backward_halves import in_halves
@@ -39,18 +39,27 @@ def attend(
 
     v must be finite even where it is masked, unless the walk has `has_nonfinite` set.
     """
-    if TILING.tail_dim == 0:
-        q = (q,)
     softmax = open_softmax(TILING)
     if TILING.gluon:
         stages = open_keys(allocate_keys(keys, TILING), keys, walk, TILING)
+    rounding: tl.tuple = ()
+    if TILING.fp8:
+        q, rounding = fp8.round_queries(q, keys, TILING)
+    if TILING.tail_dim == 0:
+        q = (q,)
+    if TILING.gluon:
         q = [smem.buffer_of(part) for part in q]
         smem.fence()
-        softmax = forward(softmax, q, stages, keys, walk, scoring, place, TILING)
+        softmax = forward(softmax, q, stages, keys, walk, scoring, place, TILING, rounding)
     else:
-        softmax = portable.forward(softmax, q, keys, walk, scoring, place, TILING)
+        softmax = portable.forward(softmax, q, keys, walk, scoring, place, TILING, rounding)
     total, row_max, row_sum = close_softmax(softmax, TILING)
-    return normalise(total, scoring.log2_scale, row_max, row_sum)
+    out, lse = normalise(total, scoring.log2_scale, row_max, row_sum)
+    if TILING.fp8:
+        lse -= fp8.HEADROOM * LN_2
+        if not scoring.is_edited:
+            lse = tl.where(row_sum == 0, lse, lse + rounding[1] * scoring.scale)
+    return out, lse
 
 
 @triton.jit

@@ -10,8 +10,9 @@ import triton.language as tl
 from ..tile_ops import add_to_sums, finite
 from ..tile_ops.scatter import add_to_rows, by_line
 from ..triton_tools.addressing import load_rows, load_tile, row_pointers
+from ..triton_tools.fp8 import for_product
 from ..triton_tools.scoring import KernelScoring, probabilities, score_gradients
-from ..triton_tools.softmax import softmax_step
+from . import fp8
 from .masks import fetch_mask, zero_masked
 from .masks.gathered import GatheredWalk, listed_keys
 from .masks.ranges import AnyWalk, position
@@ -22,9 +23,9 @@ from .step import (
     keys_probabilities,
     locate,
     masked_gradients,
-    masked_scores,
     move_nan_to_keys,
     queries_gradients,
+    weights,
 )
 
 
@@ -46,7 +47,11 @@ def load_keys(
         k = (load_tile(keys.k_descs[0], keys.batch, keys.k_head, first, 0),)
         if TILING.tail_dim:
             k = k[0], load_tile(keys.k_descs[1], keys.batch, keys.k_head, first, TILING.width)
-        return k, load_tile(keys.v_desc, keys.batch, keys.v_head, first, 0)
+        if TILING.fp8:
+            v = load_tile(keys.v_desc, keys.batch, keys.v_head, fp8.values_at(first, TILING), 0)
+            return (for_product(k[0]),), for_product(v).T
+        else:
+            return k, load_tile(keys.v_desc, keys.batch, keys.v_head, first, 0)
 
 
 @triton.jit
@@ -71,10 +76,10 @@ def forward(
     scoring: KernelScoring,
     place: Place,
     TILING: tl.constexpr,
+    rounding: tl.tuple = (),
 ) -> tl.tuple:
     """A block of queries attends to the walk's key tiles, in one pass with a running maximum."""
     total, row_max, row_sum = softmax  # [queries, value width], [queries], [queries]
-    log2_scale = scoring.log2_scale
     for step in range(walk.steps):
         first = position(walk, step, TILING)
         mask = fetch_mask(walk, step, first, TILING)
@@ -85,9 +90,17 @@ def forward(
         products = tl.dot(q[0], k.T)  # [queries, keys]
         if TILING.tail_dim:
             products = tl.dot(q[1], parts[1].T, products)
-        scores = masked_scores(products, scoring, place, first, mask, TILING)
-        p, decay, row_max, row_sum = softmax_step(scores, log2_scale, row_max, row_sum)
-        total = tl.dot(p.to(v.dtype), v, total * decay[:, None])
+        own: tl.tuple = ()
+        if TILING.fp8:
+            k_scale, v_scale = fp8.load_scales(keys, first, TILING)
+            own = rounding[0] * k_scale, rounding[1]
+        p, decay, row_max = weights(products, row_max, own, scoring, place, first, mask, TILING)
+        row_sum = row_sum * decay + tl.sum(p, 1)
+        if TILING.fp8:
+            part = tl.dot(fp8.rounded(fp8.shuffled(p), keys.v_desc.dtype), v)
+            total = total * decay[:, None] + part * v_scale
+        else:
+            total = tl.dot(p.to(v.dtype), v, total * decay[:, None])
     return total, row_max, row_sum
 
 

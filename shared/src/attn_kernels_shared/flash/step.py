@@ -12,6 +12,8 @@ import triton.language as tl
 from ..scoring import Pair
 from ..tile_ops.registers import along, finite, nan_if_nonfinite, numbers
 from ..triton_tools.scoring import KernelScoring, pair, probabilities, score_gradients, scores
+from ..triton_tools.softmax import exponentiate
+from .fp8 import HEADROOM
 from .masks import apply_mask, needs_mask, zero_masked
 
 
@@ -66,6 +68,33 @@ def masked_scores(
     if needs_mask(mask, TILING):
         result = apply_mask(result, -float("inf"), mask, TILING)
     return result
+
+
+@triton.jit
+def weights(
+    products: tl.tensor,
+    row_max: tl.tensor,
+    rounding: tl.tuple,
+    scoring: KernelScoring,
+    place: Place,
+    first: tl.tensor,
+    mask: tl.tuple,
+    TILING: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """`exponentiate` the `masked_scores`.
+
+    In FP8, a row's q·k is its products times `rounding[0]`, plus `rounding[1]`.
+    """
+    if TILING.fp8:
+        unit = along(0, rounding[0], products, TILING)
+        if scoring.is_edited:
+            products = products * unit[:, None] + along(0, rounding[1], products, TILING)[:, None]
+            unit = 0 * unit + 1
+        own = masked_scores(products, scoring, place, first, mask, TILING)
+        return exponentiate(own, scoring.log2_scale, row_max, unit, HEADROOM)
+    else:
+        own = masked_scores(products, scoring, place, first, mask, TILING)
+        return exponentiate(own, scoring.log2_scale, row_max)
 
 
 @triton.jit

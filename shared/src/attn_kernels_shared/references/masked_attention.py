@@ -3,6 +3,8 @@
 q is `[...,Tq,D]`, k and v are `[...,Tk,D]`, and `visible` is a bool `[...,Tq,Tk]`.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -13,14 +15,24 @@ CHUNK_SCORES = 2**22
 
 
 def attend(
-    q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scoring: Scoring, at: Pair
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    visible: Tensor,
+    scoring: Scoring,
+    at: Pair,
+    rounded: Callable[[Tensor], Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return the output and lse, differentiably. A row that sees nothing gives 0 and -inf."""
+    """Return the output and lse, differentiably. A row that sees nothing gives 0 and -inf.
+
+    The probabilities are `rounded` before they weight the values, by default to v's dtype.
+    """
     scores = scoring.scores(q @ k.mT, at).masked_fill(~visible, -torch.inf)
     empty = scores.isneginf().all(-1, keepdim=True)
     scores = scores.masked_fill(empty, 0)
     lse = scores.logsumexp(-1, keepdim=True).masked_fill(empty, -torch.inf)
-    return (scores.softmax(-1).to(v.dtype) @ v).masked_fill(empty, 0), lse.squeeze(-1)
+    p = scores.softmax(-1)
+    return ((rounded(p) if rounded else p.to(v.dtype)) @ v).masked_fill(empty, 0), lse.squeeze(-1)
 
 
 def differentiate(

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import triton
@@ -13,9 +14,9 @@ from triton.experimental.gluon.nvidia.hopper import TensorDescriptor as GluonDes
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..triton_tools.addressing import tile_geometry
+from .smem import operand_layout
 from .tiling import Tiling
 
-_TILE_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=128, element_bitwidth=16, rank=4)
 _STATISTICS_LAYOUT = gl.NVMMASharedLayout(swizzle_byte_width=0, element_bitwidth=32, rank=1)
 
 
@@ -44,12 +45,17 @@ class Kernel:
         )
 
 
-def describe(x: Tensor, tiling: Tiling) -> Any:
-    """Describe an addressable `[B,T,H,D]` for the loop to stream."""
-    shape, strides, _ = tile_geometry(x, tiling.step)
-    geometry = shape, strides, [1, 1, tiling.step, tiling.width]
+@cache
+def _tile_layout(columns: int, itemsize: int) -> Any:
+    return operand_layout(columns, 8 * itemsize, 4)
+
+
+def describe(x: Tensor, tiling: Tiling, tile: tuple[int, int] | None = None) -> Any:
+    """Describe an addressable `[B,T,H,D]` for the loop to stream, by default a step at a time."""
+    (rows, columns), (shape, strides, _) = tile or (tiling.step, tiling.width), tile_geometry(x, 0)
+    geometry = shape, strides, [1, 1, rows, columns]
     if tiling.gluon:
-        return GluonDescriptor(x, *geometry, _TILE_LAYOUT)
+        return GluonDescriptor(x, *geometry, _tile_layout(columns, tiling.itemsize))
     return TensorDescriptor(x, *geometry)
 
 

@@ -15,9 +15,10 @@ from . import smem
 
 
 @gluon.constexpr_function
-def product_layout(columns: int, warps: int, groups: int = 1) -> Any:
+def product_layout(columns: int, warps: int, groups: int = 1, itemsize: int = 2) -> Any:
     """The accumulator of a Hopper product whose columns are shared out among warp `groups`."""
-    return gl.NVMMADistributedLayout([3, 0], [warps // groups, groups], [16, columns // groups, 16])
+    instruction = [16, columns // groups, 32 // itemsize]
+    return gl.NVMMADistributedLayout([3, 0], [warps // groups, groups], instruction)
 
 
 @gluon.constexpr_function

@@ -22,13 +22,17 @@ barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 start_copy = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _start_loads = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 
-OPERAND = tl.constexpr(gl.NVMMASharedLayout(128, 16))  # a tile that the tensor cores read
+
+@gluon.constexpr_function
+def operand_layout(columns: int, bits: int = 16, rank: int = 2) -> Any:
+    """That of a tile which the tensor cores read."""
+    return gl.NVMMASharedLayout(min(128, columns * bits // 8), bits, rank=rank)
 
 
 @gluon.jit
 def allocate(desc: tl.tensor_descriptor, TILING: tl.constexpr) -> gl.shared_memory_descriptor:
     """Shared memory for one tile of a `[B,T,H,D]` in each stage."""
-    shape: tl.constexpr = [TILING.stages, 1, 1, TILING.step, desc.block_shape[3]]
+    shape: tl.constexpr = [TILING.stages, 1, 1, desc.block_shape[2], desc.block_shape[3]]
     return gl.allocate_shared_memory(desc.dtype, shape, desc.layout)
 
 
@@ -130,7 +134,8 @@ def buffer(
     rows: tl.constexpr, width: tl.constexpr, dtype: tl.constexpr
 ) -> gl.shared_memory_descriptor:
     """Shared memory for one tile, behind an index that a loop can hide from the compiler."""
-    return gl.allocate_shared_memory(dtype, [1, rows, width], OPERAND)
+    layout: tl.constexpr = operand_layout(width, dtype.primitive_bitwidth)
+    return gl.allocate_shared_memory(dtype, [1, rows, width], layout)
 
 
 @gluon.jit

@@ -31,6 +31,8 @@ class Tiling:
     gathered: bool = False  # whether that is a `GatheredWalk`, over a list of single keys
     padding_mask: bool = False  # whether it is a `PaddingMaskWalk`
     split: bool = False  # whether the backward is two kernels, so that neither needs atomic adds
+    fp8: bool = False  # whether the forward's products are in e4m3
+    halved: bool = False  # whether it then weights half of v's channels at a time
     descending: bool = False  # whether a run goes from its last tile to its first
 
     def _for(self, dim: int) -> "Tiling":
@@ -56,9 +58,13 @@ class Tiling:
         return self.width + self.tail_width + self.values.width
 
     @property
+    def itemsize(self) -> int:
+        return 1 if self.fp8 else 2
+
+    @property
     def stage_bytes(self) -> int:
         """The size of the tiles that one step reads."""
-        return 2 * self.step * self.channels
+        return self.itemsize * self.step * self.channels
 
     @property
     def groups(self) -> int:

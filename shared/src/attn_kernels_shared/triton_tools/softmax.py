@@ -18,8 +18,14 @@ _HUGE = tl.constexpr(2.0**24)
 
 
 @triton.jit
-def exponent(products: tl.tensor, row_max: tl.tensor, log2_scale: tl.tensor) -> tl.tensor:
-    """(products - row_max)·log2_scale, in one instruction for each product.
+def exponent(
+    products: tl.tensor,
+    row_max: tl.tensor,
+    log2_scale: tl.tensor,
+    unit: tl.tensor = 1.0,
+    SHIFT: tl.constexpr = -0.0,
+) -> tl.tensor:
+    """(products·unit - row_max)·log2_scale + SHIFT, in one instruction for each product.
 
     That instruction subtracts the rounded row_max·log2_scale. Its rounding error is common to the
     row, so the softmax cancels it, until it is large enough to overflow. From 2^24 on, fp32 no
@@ -27,19 +33,28 @@ def exponent(products: tl.tensor, row_max: tl.tensor, log2_scale: tl.tensor) -> 
     rounds, and the keys that tie for the maximum share the weight.
     """
     factor = tl.where(tl.abs(row_max * log2_scale) > _HUGE, 2.0**16, log2_scale)
-    return tl.fma(products, factor, -(row_max * factor))
+    return tl.fma(products, factor * unit, SHIFT - row_max * factor)
 
 
 @triton.jit
 def exponentiate(
-    products: tl.tensor, log2_scale: tl.tensor, row_max: tl.tensor
+    products: tl.tensor,
+    log2_scale: tl.tensor,
+    row_max: tl.tensor,
+    unit: tl.tensor = None,
+    SHIFT: tl.constexpr = -0.0,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Turn a tile of q·k into unnormalised probabilities.
+    """Turn a tile of q·k into unnormalised probabilities, times 2^SHIFT.
 
     Also returns the factor by which everything accumulated so far decays, and the new `row_max`.
+    Each row's products may come in a positive `unit`.
     """
-    new_max = tl.maximum(row_max, tl.max(products, 1))  # [rows]
-    p = tl.exp2(exponent(products, new_max[:, None], log2_scale))  # [rows, keys]
+    if unit is None:
+        new_max = tl.maximum(row_max, tl.max(products, 1))  # [rows]
+        p = tl.exp2(exponent(products, new_max[:, None], log2_scale, 1.0, SHIFT))  # [rows, keys]
+    else:
+        new_max = tl.maximum(row_max, tl.max(products, 1) * unit)
+        p = tl.exp2(exponent(products, new_max[:, None], log2_scale, unit[:, None], SHIFT))
     return p, tl.exp2((row_max - new_max) * log2_scale), new_max
 
 

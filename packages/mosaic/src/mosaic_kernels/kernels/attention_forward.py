@@ -9,11 +9,14 @@ With an `order`, the queries' side is read and written where it stands. The copy
 consecutive tokens, so the keys and values must come in the order of their blocks.
 """
 
+from typing import cast
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .._shared import flash, tile_ops
+from .._shared.flash.fp8 import Fp8Keys
 from .._shared.flash.masks.padding import padding_table
 from .._shared.runtime.sizes import ceil_div
 from .._shared.scoring import Scoring
@@ -23,6 +26,7 @@ from .._shared.triton_tools.scoring import (
     for_kernel,
 )
 from .lists import NO_LISTS, Lists
+from .quantize import Quantized
 from .tiles import fetch_tile, stored_at, window_walk, without_keys
 
 
@@ -50,6 +54,7 @@ def forward_kernel(
     v_desc: tl.tensor_descriptor,
     blocks: tl.tuple,  # which keys count. Each pointer here and below may be None
     order_ptr: tl.tensor,
+    scaling: tl.tuple,  # in FP8, the pointers to the scales and to the keys' mean
     gating: tl.tuple,  # what the branches are mixed with
     results: tl.tuple,  # pointers
     batches: tl.int32,
@@ -83,6 +88,9 @@ def forward_kernel(
     base = (batch.to(tl.int64) * tokens + first) * heads + head
     branch = batches.to(tl.int64) * tokens * heads
     keys = flash.Keys((k_desc,), v_desc, batch, kv_head, kv_head)
+    if TILING.fp8:
+        key_tiles, group = k_desc.shape[2] // TILING.step, group.to(tl.int64)
+        keys = Fp8Keys(*keys, scaling[0] + group * key_tiles * 2, scaling[1] + group * TILING.dim)
     place = flash.Place(head, first, (), ())
     local_ptr = out_ptr if branches_ptr is None else branches_ptr
 
@@ -141,23 +149,35 @@ def attend(
     branches: Tensor | None = None,
     keep: Tensor | None = None,
     order: Tensor | None = None,
+    fp8: Quantized | None = None,
 ) -> None:
     """Write `out` from addressable q, k and v. Give a `window`, `lists`, or both with `weights`.
 
-    `branches` takes the unweighted outputs, for a backward. `order` is that of the queries.
+    `branches` takes the unweighted outputs, for a backward. `order` is that of the queries. With
+    `lists` alone, `fp8` may be read in the place of k and v.
     """
     batch, tokens, heads, dim = q.shape
-    tiling = flash.forward_tiling(dim, block_size).with_padding_mask(keep is not None)
+    if fp8 is None:
+        tiling = flash.forward_tiling(dim, block_size)
+        descs = tile_ops.describe(k, tiling), tile_ops.describe(v, tiling)
+    else:
+        tiling = flash.fp8_tiling(dim, cast(int, block_size))
+        descs = (
+            tile_ops.describe(fp8.k, tiling),
+            tile_ops.describe(fp8.v, tiling, (tiling.width, tiling.step)),
+        )
+    tiling = tiling.with_padding_mask(keep is not None)
     padded = tile_ops.padded_tokens(k.shape[1], block_size)
     unit = tiling.rows if lists.turns is None else tiling.block_size
     forward_kernel(
         batch * heads * ceil_div(tokens, unit) * (unit // tiling.rows),
         tiling,
         q=view(q),
-        k_desc=tile_ops.describe(k, tiling),
-        v_desc=tile_ops.describe(v, tiling),
+        k_desc=descs[0],
+        v_desc=descs[1],
         blocks=(*lists, None if keep is None else padding_table(keep, padded)),
         order_ptr=order,
+        scaling=() if fp8 is None else (fp8.scales, fp8.mean),
         gating=(weights, compressed),
         results=(out, branches, lse),
         batches=batch,

@@ -16,6 +16,7 @@ from .gradients import write_gradients
 from .invert import Inverse, invert
 from .lists import distinct_blocks
 from .prepare import Softmax
+from .quantize import quantize
 
 
 def forward(
@@ -27,17 +28,25 @@ def forward(
     scoring: Scoring,
     keep: Tensor | None = None,
     orders: Orders = AS_GIVEN,
+    fp8: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Launch the forward pass. See `reference.forward`."""
-    k, v, keep = (arranged(x, orders.keys) for x in (k, v, keep))
-    q, k, v = map(addressable, (q, k, v))
+    q, keep, key_blocks = (
+        addressable(q),
+        arranged(keep, orders.keys),
+        ceil_div(k.shape[1], block_size),
+    )
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
-    arguments, order = (q, k, v, out, lse, scoring), orders.queries
+    if not fp8:
+        k, v = arranged(k, orders.keys), arranged(v, orders.keys)
+    k, v, order = addressable(k), addressable(v), orders.queries
+    arguments = q, k, v, out, lse, scoring
     if block_indices is None:
         attend(*arguments, window=block_size, keep=keep, order=order)
         return out, lse, q.new_empty(0, dtype=torch.int32)
-    lists = distinct_blocks(block_indices, ceil_div(k.shape[1], block_size))
-    attend(*arguments, block_size=block_size, lists=lists, keep=keep, order=order)
+    quantized = quantize(k, v, block_size, keep, orders.keys) if fp8 else None
+    lists = distinct_blocks(block_indices, key_blocks)
+    attend(*arguments, block_size=block_size, lists=lists, keep=keep, order=order, fp8=quantized)
     return out, lse, cast(Tensor, lists.blocks)
 
 

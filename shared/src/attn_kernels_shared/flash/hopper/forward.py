@@ -11,14 +11,14 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ...tile_ops import along, smem
 from ...tile_ops.registers import product_layout
 from ...triton_tools.scoring import KernelScoring
-from ...triton_tools.softmax import exponentiate
+from .. import fp8
 from ..masks import fetch_mask
 from ..masks.ranges import AnyWalk, position
 from ..operands import AnyKeys
 from ..step import (
     Place,
-    masked_scores,
     move_nan_to_keys,
+    weights,
 )
 from . import pieces
 from .stages import refill_keys, source_of
@@ -40,17 +40,24 @@ def forward(
     scoring: KernelScoring,
     place: Place,
     TILING: tl.constexpr,
+    rounding: tl.tuple = (),
 ) -> tl.tuple:
     total, row_max, sums = softmax  # [queries, value width], [queries], [queries, 4]
     pairs: tl.constexpr = product_layout(TILING.step, TILING.warps)
+    summed: tl.constexpr = product_layout(TILING.step, TILING.warps, 1, TILING.itemsize)
     VALUES: tl.constexpr = TILING.values
     sum_rows: tl.constexpr = gl.SliceLayout(1, sums.type.layout)
     all_k, all_v, filled = stages
     queries, totals = [buffer.index(0) for buffer in q], pieces.cut(total, VALUES)
     if TILING.gathered:  # a list is read a step early, or its latency would delay the copy
         coming = source_of(walk, TILING.stages - 1, TILING)
+    unit = 1.0  # in FP8, the totals are kept in the scale of the latest tile of v
     for step in range(walk.steps):
         first = position(walk, step, TILING)
+        own: tl.tuple = ()
+        if TILING.fp8:
+            k_scale, v_scale = fp8.load_scales(keys, first, TILING)
+            own = rounding[0] * k_scale, rounding[1]
         ahead = coming if TILING.gathered else source_of(walk, step + TILING.stages - 1, TILING)
         stage, mask = step % TILING.stages, fetch_mask(walk, step, first, TILING)
         mbarrier.wait(filled.index(stage), step // TILING.stages & 1)
@@ -62,20 +69,26 @@ def forward(
                 k[0].store(new_k)
                 v.store(new_v)
                 smem.fence()
-        products = smem.start_product(queries, k, pairs, TILING.dim)  # [queries, keys]
+        products = smem.start_product(queries, k, summed, 0 if TILING.fp8 else TILING.dim)
         refill_keys(stages, keys, walk, step, ahead, TILING)
         if TILING.gathered:
             coming = source_of(walk, step + TILING.stages, TILING)
-        scores = masked_scores(
-            warpgroup_mma_wait(0, [products]), scoring, place, first, mask, TILING
-        )
+        products = gl.convert_layout(warpgroup_mma_wait(0, [products]), pairs)  # [queries, keys]
 
-        p, decay, row_max = exponentiate(scores, scoring.log2_scale, row_max)
-        totals = [x * along(0, decay, x, TILING)[:, None] for x in totals]
-        sums *= gl.convert_layout(decay, sum_rows)[:, None]
-        rounded = smem.as_operand(p.to(v.dtype), totals[0])
-        running = pieces.start_adding(rounded, v, totals)
-        sums += lane_sums(p)  # before the product, this would spill
-        totals = pieces.finished(running, rounded)
+        p, decay, row_max = weights(products, row_max, own, scoring, place, first, mask, TILING)
+        if TILING.fp8:
+            sums = sums * gl.convert_layout(decay, sum_rows)[:, None] + lane_sums(p)
+            rounded = fp8.shuffled(p).to(v.dtype)
+            totals = pieces.add_fp8(
+                totals, decay * (unit * fp8.reciprocal(v_scale)), rounded, v, TILING
+            )
+            unit = v_scale
+        else:
+            totals = [x * along(0, decay, x, TILING)[:, None] for x in totals]
+            sums *= gl.convert_layout(decay, sum_rows)[:, None]
+            rounded = smem.as_operand(p.to(v.dtype), totals[0])
+            running = pieces.start_adding(rounded, v, totals)
+            sums += lane_sums(p)  # before the product, this would spill
+            totals = pieces.finished(running, rounded)
     smem.close_barriers(filled, TILING)
-    return pieces.joined(totals, VALUES), row_max, sums
+    return pieces.joined(totals, VALUES) * unit, row_max, sums

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from ...tile_ops import smem
-from ...tile_ops.registers import beside, halves
+from ...tile_ops.registers import along, beside, halves, product_layout
 
 
 @gluon.jit
@@ -28,7 +28,9 @@ def _resized(x: tl.tensor, COLUMNS: tl.constexpr, TILING: tl.constexpr) -> tl.te
 def cut(total: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
     """An accumulator's pieces. The second must start at a multiple of the swizzle's 64 channels."""
     SIZES: tl.constexpr = smem.piece_sizes(TILING.dim, TILING.width)
-    if len(SIZES) > 1 and TILING.width > 64 and TILING.groups == 1:
+    if TILING.fp8:  # `add_fp8` needs registers for a piece twice
+        return halves(total, TILING) if TILING.halved else (total,)
+    elif len(SIZES) > 1 and TILING.width > 64 and TILING.groups == 1:
         left, right = halves(total, TILING)
         return left, _resized(right, SIZES[1], TILING)
     else:
@@ -63,3 +65,31 @@ def finished(running: tl.tuple, a: tl.tensor, LATER: tl.constexpr = 0) -> tl.tup
     """Wait for `start_adding`, but not for the `LATER` products that were started after it."""
     done = warpgroup_mma_wait(LATER, running + (a,))  # noqa: RUF005 (Triton 3.6 cannot unpack)
     return (done[0], done[1]) if len(running) > 1 else (done[0],)
+
+
+@gluon.jit
+def add_fp8(
+    totals: tl.tuple,
+    decay: tl.tensor,
+    a: tl.tensor,
+    b: gl.shared_memory_descriptor,
+    TILING: tl.constexpr,
+) -> tl.tuple:
+    """Return totals·decay + a·bᵀ. The tensor cores keep only 14 bits of a sum of FP8 products.
+
+    Added there, a long row's small terms would be lost. So each step's sum starts from zero.
+    """
+    SIZE: tl.constexpr = totals[0].shape[1]
+    layout: tl.constexpr = product_layout(SIZE, TILING.warps, 1, 1)
+    a = gl.convert_layout(a, gl.DotOperandLayout(0, layout, k_width=4))
+    decay, unset = (
+        along(0, decay, totals[0], TILING),
+        gl.full(totals[0].shape, 0, tl.float32, layout),
+    )
+    results: tl.tuple = ()
+    for i in gl.static_range(len(totals)):
+        columns = b.slice(i * SIZE, SIZE, 0).permute([1, 0])
+        part = warpgroup_mma(a, columns, unset, use_acc=False, is_async=True)
+        part = warpgroup_mma_wait(0, [part])
+        results += (totals[i] * decay[:, None] + gl.convert_layout(part, totals[i].type.layout),)
+    return results

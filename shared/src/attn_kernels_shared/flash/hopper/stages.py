@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ...tile_ops import smem
 from ...triton_tools.addressing import View, row_pointers
+from ..fp8 import values_at
 from ..masks.gathered import listed_keys
 from ..masks.ranges import AnyWalk, position
 from ..operands import AnyKeys, Queries
@@ -17,7 +18,7 @@ def _allocate_rows(
     x: View, WIDTH: tl.constexpr, TILING: tl.constexpr
 ) -> gl.shared_memory_descriptor:
     shape: tl.constexpr = [TILING.stages, TILING.step, WIDTH]
-    return gl.allocate_shared_memory(x.ptr.dtype.element_ty, shape, smem.OPERAND)
+    return gl.allocate_shared_memory(x.ptr.dtype.element_ty, shape, smem.operand_layout(WIDTH))
 
 
 @gluon.jit
@@ -59,7 +60,7 @@ def fill_keys(
         mbarrier.expect(arrived, TILING.stage_bytes, wanted)
         at = keys.batch, keys.k_head, source
         smem.start_tile(keys.k_descs, at, arrived, all_k, stage, wanted)
-        at = keys.batch, keys.v_head, source
+        at = keys.batch, keys.v_head, values_at(source, TILING) if TILING.fp8 else source
         smem.start_tile((keys.v_desc,), at, arrived, (all_v,), stage, wanted)
     elif wanted:
         k_ptrs = row_pointers(keys.k, 0 * keys.head, source, keys.head)
