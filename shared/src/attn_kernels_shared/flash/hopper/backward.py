@@ -6,11 +6,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     mbarrier,
     warpgroup_mma,
-    warpgroup_mma_wait,
 )
 
 from ...tile_ops import add_to_sums, finite, smem
 from ...tile_ops.registers import product_layout
+from ...tile_ops.waiting import wait_for
 from ...triton_tools.scoring import KernelScoring, score_gradients
 from ...triton_tools.shared_memory import reserve
 from ..masks import fetch_mask
@@ -83,7 +83,7 @@ def backward(
         grad_p = smem.start_product((own_v.index(zero),), (grad_out,), pairs, TILING.values.dim)
         refill_queries(stages, queries, walk, step, ahead, TILING)
         coming = positions(walk, step + 1, TILING)
-        products, grad_p = warpgroup_mma_wait(0, [products, grad_p])
+        products, grad_p = wait_for(0, [products, grad_p])
         lse = all_lse.index(stage).load(columns)
         if not TILING.bit_mask:
             delta = all_delta.index(stage).load(columns)
@@ -118,9 +118,9 @@ def backward(
             grad_q = _start_grad_q(exchanged, keys[0], TILING)
             grad_v = warpgroup_mma(p_exchange.index(zero), grad_out, grad_v, is_async=True)
             running = warpgroup_mma(exchanged, q[0], grad_k[0], is_async=True)
-            grad_q = warpgroup_mma_wait(2, [grad_q])
+            grad_q = wait_for(2, [grad_q])
             add_to_sums(queries.sums_ptr + row * TILING.width, grad_q, TILING)
-            running, grad_v = warpgroup_mma_wait(0, [running, grad_v])
+            running, grad_v = wait_for(0, [running, grad_v])
             grad_k = (running,)
         elif STAGED:  # the tail goes first, so that p is freed before the rest needs registers
             staging.wait()
@@ -129,16 +129,16 @@ def backward(
             exchanged.store(grad_scores.to(v.dtype))
             smem.fence()
             grad_q_tail = _start_grad_q(exchanged, keys[1], TILING)
-            grad_v, p = warpgroup_mma_wait(1, [grad_v, p])
+            grad_v, p = wait_for(1, [grad_v, p])
             grad_q = _start_grad_q(exchanged, keys[0], TILING)
-            grad_q_tail = warpgroup_mma_wait(1, [grad_q_tail])
+            grad_q_tail = wait_for(1, [grad_q_tail])
             tail_ptr = queries.tail_sums_ptr + row * TILING.tail_width
             staging.add(tail_ptr, grad_q_tail, staged + 4 * TILING.step * TILING.width, TILING)
             running = warpgroup_mma(exchanged, q[0], grad_k[0], is_async=True)
             running_tail = warpgroup_mma(exchanged, q[1], grad_k[1], is_async=True)
-            grad_q = warpgroup_mma_wait(2, [grad_q])
+            grad_q = wait_for(2, [grad_q])
             staging.add(queries.sums_ptr + row * TILING.width, grad_q, staged, TILING)
-            grad_k = warpgroup_mma_wait(0, [running, running_tail])
+            grad_k = wait_for(0, [running, running_tail])
         else:
             p = smem.as_operand(p.to(v.dtype), grad_v)
             grad_v = warpgroup_mma(p, grad_out, grad_v, is_async=True)
@@ -147,9 +147,9 @@ def backward(
             smem.fence()
             grad_q = _start_grad_q(exchanged, keys[0], TILING)
             running = warpgroup_mma(grad_scores, q[0], grad_k[0], is_async=True)
-            grad_q, grad_v, p = warpgroup_mma_wait(1, [grad_q, grad_v, p])
+            grad_q, grad_v, p = wait_for(1, [grad_q, grad_v, p])
             add_to_sums(queries.sums_ptr + row * TILING.width, grad_q, TILING)
-            running, grad_scores = warpgroup_mma_wait(0, [running, grad_scores])
+            running, grad_scores = wait_for(0, [running, grad_scores])
             grad_k = (running,)
     if STAGED:
         staging.wait()

@@ -5,11 +5,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     mbarrier,
-    warpgroup_mma_wait,
 )
 
 from ...tile_ops import along, smem
 from ...tile_ops.registers import product_layout
+from ...tile_ops.waiting import wait_for
 from ...triton_tools.scoring import KernelScoring
 from .. import fp8
 from ..masks import fetch_mask
@@ -73,7 +73,7 @@ def forward(
         refill_keys(stages, keys, walk, step, ahead, TILING)
         if TILING.gathered:
             coming = source_of(walk, step + TILING.stages, TILING)
-        products = gl.convert_layout(warpgroup_mma_wait(0, [products]), pairs)  # [queries, keys]
+        products = gl.convert_layout(wait_for(0, [products]), pairs)  # [queries, keys]
 
         p, decay, row_max = weights(products, row_max, own, scoring, place, first, mask, TILING)
         if TILING.fp8:
