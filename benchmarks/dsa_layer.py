@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from attn_kernels_shared.dev import bench
+from attn_kernels_shared.dev.dense import dense_attention
 from attn_kernels_shared.dev.testing import random_indices
 from attn_kernels_shared.figures import Row
 from attn_kernels_shared.layers import rope_tables, rotate
@@ -53,7 +54,7 @@ class Layer:
         return torch.autograd.grad((out, loss), leaves, (self.grad_out, None))
 
     def dense(self) -> tuple[Tensor, ...]:
-        """The same projections around cuDNN's attention, with no indexer."""
+        """The same projections around dense attention, with no indexer."""
         mla, (cos, sin) = self.mla, (y[:, None] for y in self.tables)
         q = mla.q_b_proj(mla.query_latent(self.x)).unflatten(1, (-1, 192))
         q_plain, q_rotary = q.split([128, 64], -1)
@@ -62,7 +63,7 @@ class Layer:
         q = torch.cat([q_plain, rotate(q_rotary, cos, sin, interleaved=True)], -1)
         k_rotary = rotate(k_rotary[:, None], cos, sin, interleaved=True)
         k = torch.cat([k, k_rotary.expand_as(q_rotary)], -1)
-        out = mla.o_proj(bench.sdpa(q[None], k[None], v[None])[0].flatten(1))
+        out = mla.o_proj(dense_attention(q[None], k[None], v[None])[0].flatten(1))
         return torch.autograd.grad(out, self.leaves, self.grad_out)
 
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from attn_kernels_shared.dev import bench
+from attn_kernels_shared.dev.dense import dense_attention
 from attn_kernels_shared.figures import Row
 from attn_kernels_shared.offsets import prepare_key_ranges
 from dsa_indexer_kernels import dense_indexer_kl_loss, indexer_kl_loss, indexer_topk
@@ -95,7 +96,7 @@ def _warm_up(tokens: int, heads: int) -> Row:
     indexer = [x.requires_grad_() for x in make_inputs(tokens, 64, 128, **half)]
     attend, dense = (
         partial(topk_attn, q, k, v, None),
-        partial(bench.sdpa, q[None], k[None], v[None]),
+        partial(dense_attention, q[None], k[None], v[None]),
     )
     out, lse = attend()
     bench.check("topk_attn", [out], dense())
@@ -105,7 +106,7 @@ def _warm_up(tokens: int, heads: int) -> Row:
         loss = dense_indexer_kl_loss(*indexer, lambda part: target(queries=part))
         return torch.autograd.grad(loss, indexer)
 
-    columns = "attention ms", "cuDNN's ms", "target, loss and gradients ms"
+    columns = "attention ms", "dense ms", "target, loss and gradients ms"
     times = dict(zip(columns, bench.medians_ms(attend, dense, learn), strict=True))
     return {"case": f"T={tokens}, H={heads}", **times, "their peak MiB": bench.peak_mib(learn)}
 

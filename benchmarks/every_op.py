@@ -21,7 +21,7 @@ import mla_topk_kernels as mla
 import mosaic_kernels as mosaic
 import qksparse_kernels as qksparse
 from attn_kernels_shared.dev import bench
-from attn_kernels_shared.dev.testing import capture, deterministic
+from attn_kernels_shared.dev.testing import capture
 from attn_kernels_shared.figures import Row
 from mosaic_kernels.testing import random_blocks
 
@@ -208,7 +208,7 @@ def scaling() -> Iterator[Row]:
 
 def modes() -> Iterator[Row]:
     """The time in deterministic mode and with a 99 KiB card's tiles, over the usual time."""
-    settings = {"deterministic": _repeating, "as sm_86": _as_sm_86}
+    settings = {"deterministic": bench.repeating, "as sm_86": _as_sm_86}
     for name, (make, tokens) in OPS.items():
         row: Row = {"case": name}
         whole = make(tokens).whole()
@@ -217,14 +217,6 @@ def modes() -> Iterator[Row]:
             with setting():
                 row[column] = bench.median_ms(whole, budget_ms=30) / usual
         yield row
-
-
-@contextmanager
-def _repeating() -> Iterator[None]:
-    """Deterministic mode, without PyTorch's filling of every new tensor."""
-    torch.utils.deterministic.fill_uninitialized_memory = False
-    with deterministic():
-        yield
 
 
 @contextmanager

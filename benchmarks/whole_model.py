@@ -10,16 +10,17 @@ from torch import Tensor
 
 from attn_kernels_shared.demo.model import LanguageModel, Method
 from attn_kernels_shared.dev import bench
+from attn_kernels_shared.dev.dense import dense_attention
 from attn_kernels_shared.figures import Row
 
 LAYERS, WIDTH, HEADS, VOCABULARY, STEP_TOKENS = 12, 768, 12, 50304, 32768
 
 
-class Cudnn(Dense):
-    """On the fastest of PyTorch's kernels, whatever its default is."""
+class Fastest(Dense):
+    """On the fastest dense kernels, whatever PyTorch's default is."""
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return bench.sdpa(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
+        return dense_attention(*(x.transpose(1, 2) for x in (q, k, v))).transpose(1, 2)
 
 
 class WithoutAttention(Dense):
@@ -30,7 +31,7 @@ class WithoutAttention(Dense):
 
 
 COMPARED: dict[str, Method] = {
-    "dense": Cudnn,
+    "dense": Fastest,
     "QK-sparse, 30% dropped": partial(QKSparse, drop_rate=0.3),
     "QK-sparse, 70% dropped": partial(QKSparse, drop_rate=0.7),
     "hash, 16 buckets": partial(Hash, n_buckets=16),

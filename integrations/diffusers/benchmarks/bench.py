@@ -27,6 +27,7 @@ SETTINGS: dict[str, Callable[[Any], Any]] = {
     "keep=1/4": partial(patch, keep=1 / 4),
     "keep=1/8": partial(patch, keep=1 / 8),
     "keep=1/8, summarize=False": partial(patch, keep=1 / 8, summarize=False),
+    "keep=1/8, fp8=True": partial(patch, keep=1 / 8, fp8=True),
 }
 
 

@@ -19,6 +19,7 @@ from deltaformer_kernels import (
     reference,
 )
 from deltaformer_kernels._shared.dev import bench
+from deltaformer_kernels._shared.dev.dense import dense_attention, sdpa
 from deltaformer_kernels._shared.dev.testing import capture, output_and_gradients
 from deltaformer_kernels._shared.figures import Row
 from deltaformer_kernels._shared.scoring import Scoring
@@ -37,7 +38,7 @@ def load_fla() -> Callable[..., Tensor] | None:
         return None
     from fla.ops.deltaformer import parallel
 
-    parallel.flash_attn_func = parallel.flash_attn_func or bench.sdpa
+    parallel.flash_attn_func = parallel.flash_attn_func or sdpa
     return parallel.deltaformer_attn
 
 
@@ -78,7 +79,7 @@ def training() -> Iterator[Row]:
         without_beta = expected([*inputs[:3], torch.zeros_like(inputs[3])], grad_out)[:4]
         peers = [
             ("ours", deltaformer_attn, inputs, wanted),
-            ("dense", bench.sdpa, inputs[:3], without_beta),
+            ("dense", dense_attention, inputs[:3], without_beta),
         ]
         if fla and (batch, tokens, dim) in USUAL_SHAPES:
             peers.append(("fla", fla, inputs, wanted))

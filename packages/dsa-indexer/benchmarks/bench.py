@@ -13,7 +13,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
 from decoding import decoding
 
-from dsa_indexer_kernels import indexer_bwd_interface, indexer_kl_loss, indexer_topk, reference
+from dsa_indexer_kernels import (
+    indexer_bwd_interface,
+    indexer_kl_loss,
+    indexer_topk,
+    quantize_fp8,
+    reference,
+)
 from dsa_indexer_kernels._shared.dev import bench
 from dsa_indexer_kernels._shared.dev.testing import random_indices
 from dsa_indexer_kernels._shared.figures import Row
@@ -31,12 +37,15 @@ def make(tokens: int, heads: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return q, weights.to(q.dtype), k, prepare_key_ranges(tokens, tokens, q.device, None, None)
 
 
-def cudnn_topk(q: Tensor, weights: Tensor, k: Tensor, lengths: Tensor) -> tuple[Tensor]:
+def cudnn_topk(q: Tensor, weights: Tensor, k: Tensor, lengths: Tensor, fp8: bool) -> tuple[Tensor]:
+    """It takes FP8 ready-made, so that comes from our `quantize_fp8`, on the clock."""
     from cudnn.deepseek_sparse_attention import DSA
 
-    scores = DSA.indexer_forward_wrapper(q[None], k[None, :, None], weights[None], ratio=1)[
-        "scores"
-    ]
+    q, k, options = q[None], k[None, :, None], {}
+    if fp8:
+        (q, q_scale), (k, k_scale) = quantize_fp8(q), quantize_fp8(k)
+        options = {"precision": "fp8", "q_scale": q_scale, "k_scale": k_scale}
+    scores = DSA.indexer_forward_wrapper(q, k, weights[None], ratio=1, **options)["scores"]
     return (DSA.indexer_top_k_wrapper(scores[0], lengths, TOPK)["indices"],)
 
 
@@ -49,7 +58,8 @@ def selection() -> Iterator[Row]:
             "ours, FP8": partial(indexer_topk, q, weights, k, TOPK, fp8=True),
         }
         if HAS_CUDNN and heads == 64 and tokens <= 32768:  # it holds all T² scores
-            calls["cuDNN"] = partial(cudnn_topk, q, weights, k, ranges[:, 1].contiguous())
+            peer = partial(cudnn_topk, q, weights, k, ranges[:, 1].contiguous())
+            calls |= {"cuDNN": partial(peer, False), "cuDNN, FP8": partial(peer, True)}
         for name, call in calls.items():
             overlap = (call()[0][LAST, :, None] == best[:, None]).any(2).float().mean().item()
             if overlap < (0.9 if "FP8" in name else 0.999):

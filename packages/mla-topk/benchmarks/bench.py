@@ -52,8 +52,17 @@ def cudnn(x: Inputs) -> Calls:
 
     def step(grad: Tensor) -> list[Tensor]:
         out, lse = forward()
+        in_order = torch.are_deterministic_algorithms_enabled()
         result = DSA.sparse_attention_backward_wrapper(
-            x.q, x.kv, out, grad, lse, no_sink, x.indices, topk_length=length
+            x.q,
+            x.kv,
+            out,
+            grad,
+            lse,
+            no_sink,
+            x.indices,
+            topk_length=length,
+            deterministic=in_order,
         )
         return [result["dq"], result["dkv"]]
 
@@ -88,10 +97,14 @@ def measure(name: str, calls: Calls, x: Inputs) -> Row:
     (forward, step, target), lse = calls, check(name, calls, x)
     flops = 2 * int((x.indices >= 0).sum()) * x.q.shape[1] * (4 * DIM + 3 * DIM_V)
     forward_ms, both_ms = bench.median_ms(forward), bench.median_ms(lambda: step(x.grad_out))
+    with bench.repeating():
+        check(name, calls, x)
+        repeating_ms = bench.median_ms(lambda: step(x.grad_out))
     return {
         "implementation": name,
         "forward ms": forward_ms,
         "forward + backward ms": both_ms,
+        "same, deterministic": repeating_ms,
         "target ms": bench.median_ms(lambda: target(lse)),
         "TFLOP/s": flops / both_ms / 1e9,
         "peak MiB": bench.peak_mib(lambda: step(x.grad_out)),

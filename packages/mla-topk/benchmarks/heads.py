@@ -9,6 +9,7 @@ from torch import Tensor
 
 from mla_topk_kernels import maths, topk_attn, topk_attn_target
 from mla_topk_kernels._shared.dev import bench
+from mla_topk_kernels._shared.dev.dense import dense_attention
 from mla_topk_kernels._shared.dev.testing import random_indices
 from mla_topk_kernels._shared.figures import Row
 from mla_topk_kernels._shared.scoring import Scoring
@@ -84,7 +85,7 @@ def measure(case: Case) -> Row:
 
     batch = (x.unflatten(0, (case.sequences, -1)) for x in (q, k, v))
     calls = {
-        "dense": training_step(bench.sdpa, *batch),
+        "dense": training_step(dense_attention, *batch),
         "overlapping": training_step(partial(ours, overlapping), q, k, v),
         "random": training_step(partial(ours, random), q, k, v),
         "forward alone": partial(ours, overlapping, q, k, v),

@@ -14,7 +14,7 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
-from video import video
+from video import fp8_errors, video
 
 from mosaic_kernels import attn_topk, maths, mosaic_attn_func, mosaic_sparse_attn, reference
 from mosaic_kernels._shared.dev import bench
@@ -149,6 +149,6 @@ def three_branches() -> Iterator[Row]:
 
 
 if __name__ == "__main__":
-    suites = {"selected": selected, "branches": three_branches, "video": video}
+    suites = {"selected": selected, "branches": three_branches, "video": video, "fp8": fp8_errors}
     peers = ["triton", "nvidia-cudnn-frontend", "fastvideo-kernel"]
     bench.main(__file__, suites, ("selected", "forward + backward ms"), peers)

@@ -185,3 +185,19 @@ def test_the_layer_takes_an_order():
     )
     x, order = torch.randn(48, 1, 32), grid_order((6, 8), 16)
     torch.testing.assert_close(layer(x, order=order)[order], layer(x[order]))
+
+
+@pytest.mark.parametrize("size", [128, 64, 16])
+def test_ragged_keys_that_all_or_none_choose(device, dtype, size):
+    """Without groups, only the keys whose list is cut get their gradients through the sums."""
+    tokens, batch = 10 * size - 3, 1 if device == "cpu" else 2
+    (*inputs, _), grad_out = make_inputs(batch, tokens, 2, 32, dtype=dtype, device=device)
+    order, indices = torch.randperm(tokens), torch.randint(4, 10, (batch, 10, 2, 2), device=device)
+    indices[:, :, 0, 0], indices[:, :, 1, 0] = 1, 9
+
+    def definition(*qkv):
+        out, _ = reference.dense_attn(*(x[:, order] for x in qkv), indices, size, 32**-0.5)
+        return out[:, order.argsort()]
+
+    op = partial(mosaic_sparse_attn, block_indices=indices, block_size=size, order=order)
+    assert_op_accurate(op, definition, dict(zip("qkv", inputs, strict=True)), grad_out)

@@ -13,6 +13,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "src"))
 
 from qksparse_kernels import hash_sparse_attn, maths, qk_sparse_attn, reference
 from qksparse_kernels._shared.dev import bench
+from qksparse_kernels._shared.dev.dense import dense_attention
 from qksparse_kernels._shared.dev.testing import output_and_gradients
 from qksparse_kernels._shared.figures import Row
 from qksparse_kernels._shared.scoring import Scoring
@@ -116,9 +117,9 @@ def training() -> Iterator[Row]:
         yield {"case": case, "implementation": "ours", **figures}
         if (tokens, dim) not in dense:
             labels = random_masks(inputs, 0)
-            check("dense", bench.sdpa, inputs, grad_out, labels)
+            check("dense", dense_attention, inputs, grad_out, labels)
             dense[tokens, dim] = bench.measure_training(
-                bench.sdpa, inputs, grad_out, flops(labels, dim)
+                dense_attention, inputs, grad_out, flops(labels, dim)
             )
         yield {"case": case, "implementation": "dense", **dense[tokens, dim]}
 
@@ -130,7 +131,7 @@ def step_ms(op: Callable[..., Tensor], inputs: list[Tensor], grad_out: Tensor) -
 
 def sweep(patterns: dict[str, Pattern]) -> Iterator[Row]:
     inputs, grad_out = make(SWEEP_TOKENS, 64)
-    dense_ms = step_ms(bench.sdpa, inputs, grad_out)
+    dense_ms = step_ms(dense_attention, inputs, grad_out)
     for case, pattern in patterns.items():
         labels = pattern(inputs)
         for name, op in (("ours", ours(labels)), ("Flex", flex(labels))):

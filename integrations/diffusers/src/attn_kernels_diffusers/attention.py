@@ -60,6 +60,7 @@ def sparse_attention(
     block_size: int = 64,
     text: int = 0,
     summarize: bool = True,
+    fp8: bool = False,
     dense: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The self-attention of a patched model, for use in another model.
@@ -70,7 +71,7 @@ def sparse_attention(
     Args:
         q, k, v: `[B,T,H,D]`.
         order: `[T]`: the grid's tokens tile by tile, as `grid_order` gives them, then the text's.
-        keep, block_size, summarize: As for `patch`.
+        keep, block_size, summarize, fp8: As for `patch`.
         text: The number of text tokens.
         dense: A boolean scalar. If it is true, all blocks are chosen. A compiled graph can take
             this where it cannot branch.
@@ -93,7 +94,9 @@ def sparse_attention(
         chosen = every.where(
             dense.to(q.device), F.pad(chosen, (0, blocks - chosen.shape[3]), value=-1)
         )
-    out, lse = mosaic_sparse_attn(q, k, v, chosen, block_size, order=order, return_lse=True)
+    out, lse = mosaic_sparse_attn(
+        q, k, v, chosen, block_size, order=order, return_lse=True, fp8=fp8
+    )
     if summarize:
         score, value = _summary(q, means, chosen, order, block_size)
         out = out.lerp(value.to(out), (score - lse).sigmoid().to(out)[..., None])

@@ -50,6 +50,7 @@ def patch(
     *,
     block_size: int = 64,
     summarize: bool = True,
+    fp8: bool = False,
     dense_layers: int = 0,
     dense_above: float | None = None,
 ) -> Model:
@@ -64,6 +65,7 @@ def patch(
         keep: The share of the tiles that each attends to. With 1 the results are the stock model's.
         block_size: The tokens in a tile: a multiple of 64.
         summarize: Let one more key, made from their means, stand for the tiles that were dropped.
+        fp8: Run the sparse attention's products in e4m3. A backward then raises.
         dense_layers: How many of the first layers keep their dense attention.
         dense_above: The noise level, from 0 to 1, above which all layers are dense. Sampling starts
             at 1, so 0.9 keeps the first steps dense. It is the scheduler's timestep over 1000.
@@ -92,7 +94,11 @@ def patch(
     size = int(block_size)
     processors = {
         attn: kind.sparse(
-            attn.processor, None if layer < dense_layers else float(keep), size, bool(summarize)
+            attn.processor,
+            None if layer < dense_layers else float(keep),
+            size,
+            bool(summarize),
+            bool(fp8),
         )
         for layer, attn in enumerate(modules)
     }

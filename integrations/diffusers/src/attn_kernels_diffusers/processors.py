@@ -34,6 +34,7 @@ class SparseProcessor:
     keep: float | None = None  # None for a dense layer
     block_size: int = 64
     summarize: bool = True
+    fp8: bool = False
 
     @property
     def _attention_backend(self) -> Any:
@@ -65,6 +66,7 @@ class SparseProcessor:
             block_size=self.block_size,
             text=layout.text,
             summarize=self.summarize,
+            fp8=self.fp8,
             dense=layout.dense if isinstance(layout.dense, Tensor) else None,
         )
         return out.flatten(2).to(q.dtype)

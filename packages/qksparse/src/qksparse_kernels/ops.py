@@ -15,9 +15,10 @@ from .attending import Call, attend, attend_and_append
 from .cache import QKSparseCache
 
 
-def _as_buckets(name: str, ids: Tensor) -> Tensor:
+def _as_buckets(name: str, ids: Tensor, is_sorted: bool) -> Tensor:
+    """On a GPU the sort asserts the limit, with no launch of its own."""
     checks.check_dtype(name, ids, (torch.int8, torch.uint8, torch.int16, *checks.INDEX_DTYPES))
-    if ids.dtype == torch.int64:
+    if ids.dtype == torch.int64 and not (is_sorted and ids.is_cuda):
         checks.check_values(ids < 2**31, f"{name} must be below 2^31", ids)
     return ids
 
@@ -51,7 +52,8 @@ def _attend(
     if are_masks:
         q_labels, k_labels = q_labels.detach(), k_labels.detach()
     else:
-        q_labels, k_labels = _as_buckets(q_name, q_labels), _as_buckets(k_name, k_labels)
+        is_sorted = cache is None and k.shape[1] == tokens
+        q_labels, k_labels = (_as_buckets(*x, is_sorted) for x in labels.items())
     offsets, packed = prepare_cu_seqlens(cu_seqlens, q), pack_parameters(maths, parameters)
     q, scale = checks.with_positive_scale(q, checks.resolve_scale("scale", scale, dim))
     call = Call(q, k, v, q_labels, k_labels, are_masks, allow_self, scale, packed, offsets)

@@ -3,21 +3,20 @@
 import argparse
 import json
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..accuracy import get_err_ratio
 from ..figures import Row
 from ..runtime.card import peak_mib
 from .report import write_report
-from .testing import capture, output_and_gradients
+from .testing import capture, deterministic, output_and_gradients
 
 _CACHE_BYTES = 256 * 2**20  # several times any GPU's L2
 
@@ -68,6 +67,14 @@ def replayed_us(*layers: Callable[[int], object], count: int = 8) -> list[float]
     return [1e3 * ms / count for ms in medians_ms(*map(graph, layers), budget_ms=20)]
 
 
+@contextmanager
+def repeating() -> Iterator[None]:
+    """Deterministic mode, without PyTorch's filling of every new tensor."""
+    torch.utils.deterministic.fill_uninitialized_memory = False
+    with deterministic():
+        yield
+
+
 def check(name: str, results: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
     """Refuse to time a call that computes something else. The tests judge accuracy proper."""
     for index, (x, ref) in enumerate(zip(results, expected, strict=True)):
@@ -109,17 +116,9 @@ def measure_training(
     return figures
 
 
-def sdpa(q: Tensor, k: Tensor, v: Tensor, **ignored: object) -> Tensor:
-    """Dense causal attention on `[B,T,H,D]`: cuDNN's, or else FlashAttention-2."""
-    with sdpa_kernel([SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION], set_priority=True):
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        return out.transpose(1, 2)
-
-
 def _environment(distributions: Sequence[str]) -> dict[str, str]:
     found = {"gpu": torch.cuda.get_device_name()}
-    for name in ("torch", *distributions):
+    for name in ("torch", *distributions, "flash-attn-4"):
         for distribution in metadata.distributions(name=name):
             found.setdefault(name, distribution.version)
     return found

@@ -33,6 +33,7 @@ class Tiling:
     split: bool = False  # whether the backward is two kernels, so that neither needs atomic adds
     fp8: bool = False  # whether the forward's products are in e4m3
     halved: bool = False  # whether it then weights half of v's channels at a time
+    variant: int = 0
     descending: bool = False  # whether a run goes from its last tile to its first
 
     def _for(self, dim: int) -> "Tiling":

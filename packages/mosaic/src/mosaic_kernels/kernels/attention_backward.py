@@ -3,6 +3,7 @@
 One program owns a tile of keys, one query head, and one part of the list of those who chose the
 tile. A whole head is finished before the next starts, so that its queries and their fp32 sums stay
 in L2; with a group's heads together they would not. All three gradients go to one tensor of sums.
+Without groups, a program that has a whole list can write its keys' gradients itself instead.
 
 In a split backward a program has the whole list and all the group's heads, so no other adds to
 its rows. `attention_queries` then has grad_q.
@@ -15,15 +16,15 @@ from .._shared import flash, tile_ops
 from .._shared.flash.masks.padding import padding_table
 from .._shared.runtime.sizes import ceil_div
 from .._shared.scoring import Scoring
-from .._shared.triton_tools.addressing import view
+from .._shared.triton_tools.addressing import row_pointers, view
 from .._shared.triton_tools.scoring import (
     KernelScoring,
     for_kernel,
 )
 from .attention_queries import add_grad_q
-from .invert import Inverse
+from .invert import Inverse, is_whole
 from .prepare import Softmax, prepare
-from .tiles import fetch_tile, window_walk, without_rows
+from .tiles import fetch_tile, stored_at, window_walk, without_rows
 
 
 @tile_ops.Kernel
@@ -34,6 +35,7 @@ def backward_kernel(
     statistics_desc: tl.tensor_descriptor,
     blocks: tl.tuple,  # which queries count. Either pointer may be None
     sums_ptr: tl.tensor,
+    grads: tl.tuple,  # the views of grad_k and grad_v and their order, or nothing
     batches: tl.int32,
     tokens: tl.int32,
     key_tokens: tl.int32,
@@ -98,6 +100,15 @@ def backward_kernel(
             grad_k, grad_v = flash.differentiate(
                 keys, values, grad_k, grad_v, queries, choosers, scoring, place, TILING
             )
+    if len(grads) > 0:  # noqa: SIM102 (the outer condition is decided when compiling)
+        if is_whole(blocks[0], inverse_length, batch * kv_heads + kv_head, block):
+            token = first + tile_ops.rows(TILING)
+            valid = token < key_tokens
+            token = stored_at(grads[2], token, valid)
+            grad_k *= scoring.scale
+            tile_ops.store(row_pointers(grads[0], batch, token, kv_head), valid, grad_k, TILING)
+            tile_ops.store(row_pointers(grads[1], batch, token, kv_head), valid, grad_v, TILING)
+            return
     sums_ptr += (heads + kv_head) * head_size + first.to(tl.int64) * TILING.width
     tile_ops.add_to_sums(sums_ptr, grad_k, TILING)
     tile_ops.add_to_sums(sums_ptr + kv_heads * head_size, grad_v, TILING)
@@ -115,16 +126,18 @@ def accumulate(
     block_size: int | None = None,
     inverse: Inverse | None = None,
     keep: Tensor | None = None,
+    grads: tuple[Tensor, Tensor, Tensor | None] | None = None,
 ) -> Tensor:
     """Return the sums `[B,H+2·Hkv,padded,width]` of q, k and v. All inputs must be addressable.
 
-    `source` is what `prepare` makes the statistics from, or the statistics themselves.
+    `source` is what `prepare` makes the statistics from, or the statistics themselves. Given
+    `grads`, which are grad_k, grad_v and their order, the keys with whole lists go there instead.
     """
     (batch, tokens, heads, dim), kv_heads = q.shape, k.shape[2]
     tiling = flash.backward_tiling(dim, block_size).for_this_mode()
-    statistics, sums = prepared = prepare(source, q, k, block_size)
-    padding = None if keep is None else padding_table(keep, sums.shape[2])
     lists, tables, parts = inverse or (None, None, ceil_div(tokens, tiling.block_size))
+    statistics, sums = prepared = prepare(source, q, k, block_size, tables if grads else None)
+    padding = None if keep is None else padding_table(keep, sums.shape[2])
     backward_kernel(
         batch * (kv_heads if tiling.split else heads) * parts * (tiling.block_size // tiling.rows),
         tiling,
@@ -134,6 +147,7 @@ def accumulate(
         statistics_desc=tile_ops.describe_statistics(statistics, tiling),
         blocks=(tables, padding),
         sums_ptr=sums,
+        grads=(view(grads[0]), view(grads[1]), grads[2]) if grads else (),
         batches=batch,
         tokens=tokens,
         key_tokens=k.shape[1],

@@ -106,13 +106,16 @@ def backward(
         source, (kept,) = Softmax(*_cut(of_q, grad_out, grad_lse, out, lse)), _cut(of_q[:1], keep)
         (own_q,), (own_k, own_v) = _cut(of_q, q), _cut(of_kv, k, v)
         inputs = source.grad_out, source, own_q, own_k, own_v, own_scoring
+        grads, whole = (*_cut(of_q, grad_q), *_cut(of_kv, grad_k, grad_v)), None
         if inverse is None:
             sums = accumulate(*inputs, window=block_size, keep=kept)
         else:
             (own_lists,), (tables,) = _cut(of_kv, inverse.lists), _cut(of_kv[::2], inverse.tables)
-            own = Inverse(own_lists, tables, inverse.parts)
-            sums = accumulate(*inputs, block_size=block_size, inverse=own, keep=kept)
-        grads = *_cut(of_q, grad_q), *_cut(of_kv, grad_k, grad_v)
-        write_gradients(sums, grads, scoring.scale, orders)
+            own, direct = Inverse(own_lists, tables, inverse.parts), None
+            if q.shape[2] == k.shape[2] and config.DIRECT:
+                direct, whole = (*grads[1:], orders.keys), tables
+            sums = accumulate(*inputs, block_size=block_size, inverse=own, keep=kept, grads=direct)
+        size = None if whole is None else block_size
+        write_gradients(sums, grads, scoring.scale, orders, block_size=size, tables=whole)
         del sums  # so that the next slab's can take their memory
     return grad_q, grad_k, grad_v

@@ -5,6 +5,7 @@ from .._shared import tile_ops
 LIST_CHUNK = 32  # the indices of a row that `lists` compares at once
 INVERT_CHUNK = 4096  # the indices that `invert` files at once
 INVERT_WARPS = 16
+DIRECT = True
 LEAST_PART = 8  # of a list of choosers: the backward splits none that is this short
 UNEVEN_SLOTS = 32  # wider rows of indices may differ enough that the long ones must start first
 SLAB_PAIRS = 2**29  # of queries and keys in a launch of the backward: enough to hide its ragged end

@@ -12,7 +12,7 @@ from .._shared.runtime.sizes import ceil_div
 from .._shared.triton_tools.addressing import row_pointers, store_rows, tile_width, view
 from ..grids import AS_GIVEN, Orders
 from . import config
-from .tiles import own_tokens, stored_at
+from .tiles import own_tokens, skips_sums, stored_at
 
 
 @triton.jit
@@ -24,13 +24,23 @@ def _read_row(ptr: tl.tensor, row: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit(
-    do_not_specialize=["tokens", "key_tokens", "padded", "padded_blocks", "heads", "kv_heads"]
+    do_not_specialize=[
+        "tokens",
+        "key_tokens",
+        "padded",
+        "padded_blocks",
+        "heads",
+        "kv_heads",
+        "inverse_length",
+    ]
 )
 def gradients_kernel(
     sums_ptr: tl.tensor,
     pooled: tl.tuple,  # pointers to the means' sums, and to their blocks' lengths, or None
     grads: tl.tuple,  # each a `View`
     orders: Orders,
+    tables_ptr: tl.tensor,
+    inverse_length: tl.tensor,
     tokens: tl.tensor,
     key_tokens: tl.tensor,
     padded: tl.tensor,
@@ -48,6 +58,8 @@ def gradients_kernel(
     all_heads = heads + 2 * kv_heads
     batch, head, first, length = own_tokens(tokens, key_tokens, heads, all_heads, ROWS)
     if first >= length:
+        return
+    if skips_sums((tables_ptr, inverse_length, BLOCK_SIZE), batch, head, first, (heads, kv_heads)):
         return
     own = batch * all_heads + head
     sums_ptr += (own * padded + first) * width
@@ -86,8 +98,12 @@ def write_gradients(
     pooled_sums: Tensor | None = None,
     block_size: int | None = None,
     lengths: Tensor | None = None,
+    tables: Tensor | None = None,
 ) -> None:
-    """Fill the addressable gradients of q, k and v. `lengths` counts the blocks' kept tokens."""
+    """Fill the addressable gradients of q, k and v. `lengths` counts the blocks' kept tokens.
+
+    `tables` are as for `prepare`.
+    """
     grad_q, grad_k, _ = grads
     batch, tokens, heads, dim = grad_q.shape
     rows = config.streaming_rows(dim, block_size)
@@ -96,6 +112,8 @@ def write_gradients(
         pooled=(pooled_sums, lengths),
         grads=tuple(map(view, grads)),
         orders=orders,
+        tables_ptr=tables,
+        inverse_length=0 if tables is None else tables.shape[2],
         tokens=tokens,
         key_tokens=grad_k.shape[1],
         padded=sums.shape[2],

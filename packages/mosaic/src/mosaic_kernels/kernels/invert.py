@@ -7,7 +7,8 @@ table, the longer before the shorter, so that a launch ends evenly. The further 
 longest, so they go first, and spare rows between name block -1.
 
 A head's inverse is that table, then the query blocks that its ranges point at, then the sort's
-cursors. They share a tensor, since each allocation has half the CPU overhead of a launch.
+cursors, and from the end backwards a flag for each list that was cut. They share a tensor, since
+each allocation has half the CPU overhead of a launch.
 """
 
 from typing import NamedTuple
@@ -30,6 +31,14 @@ class Inverse(NamedTuple):
     lists: Tensor  # [B,N,Hkv,n]
     tables: Tensor  # [B,Hkv,length]
     parts: int  # the rows of each table
+
+
+@triton.jit
+def is_whole(
+    tables_ptr: tl.tensor, length: tl.tensor, group: tl.tensor, block: tl.tensor
+) -> tl.tensor:
+    """Whether one part holds all of a block's choosers. `group` counts through all KV heads."""
+    return tl.load(tables_ptr + (group.to(tl.int64) + 1) * length - 1 - block) == 0
 
 
 @triton.jit
@@ -56,7 +65,7 @@ def invert_kernel(
     group, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, _CHUNK)
     lists_ptr += (group // kv_heads * rows * kv_heads + group % kv_heads) * slots
     inverse_ptr += group * length
-    cursors_ptr = inverse_ptr + length - blocks
+    cursors_ptr = inverse_ptr + length - 2 * blocks
 
     for first in range(0, parts, _CHUNK):
         tl.store(cursors_ptr + first + lanes, 0, first + lanes < blocks)
@@ -104,6 +113,7 @@ def _lay_out(
         end = filed + tl.cumsum(count, 0)
         start, further = end - count, tl.maximum(count - 1, 0) // longest
         tl.store(cursors_ptr + block, start, block < blocks)
+        tl.store(cursors_ptr + 2 * blocks - 1 - block, further, block < blocks)
         row = parts_ptr + (parts - blocks + first + _by_length(tl.minimum(count, longest))) * 3
         _store_part(row, block, start, tl.minimum(start + longest, end), block < blocks)
         row = parts_ptr + (further_parts + tl.cumsum(further, 0) - further) * 3
@@ -123,7 +133,7 @@ def invert(lists: Tensor, blocks: int) -> Inverse:
     deterministic = torch.are_deterministic_algorithms_enabled()
     least = rows if deterministic else config.LEAST_PART
     parts = blocks if deterministic else blocks + min(blocks // 2, rows * slots // least)
-    length = ceil_div(3 * parts + rows * slots + blocks, 4) * 4  # so that any head's is aligned
+    length = ceil_div(3 * parts + rows * slots + 2 * blocks, 4) * 4  # so that any head's is aligned
     tables = lists.new_empty(batch, kv_heads, length)
     invert_kernel[(batch * kv_heads,)](
         lists_ptr=lists,

@@ -15,7 +15,7 @@ from .._shared import flash, tile_ops
 from .._shared.runtime.sizes import ceil_div, padded_dim
 from .._shared.triton_tools.addressing import View, load_rows, row_pointers, tile_width, view
 from . import config
-from .tiles import own_tokens
+from .tiles import own_tokens, skips_sums
 
 
 class Softmax(NamedTuple):
@@ -41,6 +41,8 @@ class Prepared(NamedTuple):
         "kv_heads",
         "batch_stride",
         "token_stride",
+        "inverse_length",
+        "block_size",
     ],
     do_not_specialize_on_alignment=["grad_lse_ptr", "lse_ptr"],
 )
@@ -51,6 +53,9 @@ def prepare_kernel(
     lse_ptr: tl.tensor,
     statistics_ptr: tl.tensor,
     sums_ptr: tl.tensor,
+    tables_ptr: tl.tensor,
+    inverse_length: tl.tensor,
+    block_size: tl.tensor,
     tokens: tl.tensor,
     key_tokens: tl.tensor,
     padded: tl.tensor,
@@ -64,6 +69,8 @@ def prepare_kernel(
     all_heads = heads + 2 * kv_heads
     batch, head, first, length = own_tokens(tokens, key_tokens, heads, all_heads, ROWS)
     if first >= length:
+        return
+    if skips_sums((tables_ptr, inverse_length, block_size), batch, head, first, (heads, kv_heads)):
         return
     sums_ptr += ((batch * all_heads + head) * padded + first) * tile_width(DIM)
     tl.store(sums_ptr + tl.arange(0, ROWS * tile_width(DIM)), 0.0)
@@ -81,11 +88,19 @@ def prepare_kernel(
             flash.store_statistics(statistics_ptr, batch * heads + head, token, padded, lse, delta)
 
 
-def prepare(source: Softmax | Tensor, q: Tensor, k: Tensor, block_size: int | None) -> Prepared:
-    """Launch it. `source` may be the finished statistics. Windows alone have no `block_size`."""
+def prepare(
+    source: Softmax | Tensor, q: Tensor, k: Tensor, block_size: int | None, tables: Tensor | None
+) -> Prepared:
+    """Launch it. `source` may be the finished statistics. Windows alone have no `block_size`.
+
+    Given an inverse's `tables`, it leaves out the keys whose lists are whole.
+    """
     (batch, tokens, heads, dim), kv_heads = q.shape, k.shape[2]
     longer = max(tokens, k.shape[1])
-    padded, rows = tile_ops.padded_tokens(longer, block_size), config.streaming_rows(dim)
+    padded, rows = (
+        tile_ops.padded_tokens(longer, block_size),
+        config.streaming_rows(dim, block_size),
+    )
     sums = q.new_empty(batch, heads + 2 * kv_heads, padded, padded_dim(dim), dtype=torch.float32)
     if isinstance(source, Softmax):
         statistics, grad_out = sums.new_empty(batch, heads, 2, padded), view(source.grad_out)
@@ -99,6 +114,9 @@ def prepare(source: Softmax | Tensor, q: Tensor, k: Tensor, block_size: int | No
         lse_ptr=lse,
         statistics_ptr=statistics,
         sums_ptr=sums,
+        tables_ptr=tables,
+        inverse_length=0 if tables is None else tables.shape[2],
+        block_size=block_size or 0,
         tokens=tokens,
         key_tokens=k.shape[1],
         padded=padded,

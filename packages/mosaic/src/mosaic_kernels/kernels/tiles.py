@@ -6,6 +6,7 @@ import triton.language as tl
 from .._shared import flash, tile_ops
 from .._shared.flash.masks import padding
 from .._shared.triton_tools.addressing import View, row_pointers
+from .invert import is_whole
 
 
 @triton.jit
@@ -25,6 +26,22 @@ def own_tokens(
         program // all_heads % tiles * ROWS,
         tl.where(head < heads, tokens, key_tokens),
     )
+
+
+@triton.jit
+def skips_sums(
+    whole: tl.tuple, batch: tl.tensor, head: tl.tensor, first: tl.tensor, heads: tl.tuple
+) -> tl.tensor:
+    """Whether the backward writes the gradients of those tokens itself, and not through the sums.
+
+    `whole` has the inverse's tables or None, their length and the block size. `heads` is H and Hkv.
+    """
+    if whole[0] is None:
+        return False
+    else:
+        group = batch * heads[1] + tl.maximum(head - heads[0], 0) % heads[1]
+        block = tl.where(head < heads[0], 0, first // whole[2])
+        return (head >= heads[0]) & is_whole(whole[0], whole[1], group, block)
 
 
 @triton.jit

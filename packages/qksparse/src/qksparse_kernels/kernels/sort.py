@@ -34,6 +34,8 @@ def _keep_in_front(
             kept, bucket = label != 0, tl.zeros([CHUNK], tl.int32)
         else:
             kept, bucket = (label >= 0) & (token < real_tokens), label.to(tl.int32)
+            if label.dtype == tl.int64:
+                tl.device_assert(label < 2**31, "bucket ids must be below 2^31")
             largest = tl.maximum(largest, tl.max(tl.where(kept, bucket, 0)))
         ahead = count + tl.cumsum(kept.to(tl.int32), 0)
         entry = tl.where(kept, bucket.to(tl.int64) << POSITION_BITS, DROPPED) | token
@@ -82,7 +84,10 @@ def _radix_pass(
         starts += _field(tl.sum(counters), all_digits)
 
 
-@triton.jit(do_not_specialize=["sequences", "tokens", "heads", "kv_heads"])
+@triton.jit(
+    debug=True,  # without which the assertion is left out
+    do_not_specialize=["sequences", "tokens", "heads", "kv_heads"],
+)
 def sort_kernel(
     q_labels_ptr: tl.tensor,
     k_labels_ptr: tl.tensor,
@@ -141,6 +146,7 @@ def sort(
         CHUNK=config.SORT_CHUNK,
         num_warps=config.SORT_WARPS,
         maxnreg=config.SORT_REGISTERS,
+        sanitize_overflow=False,
         enable_fp_fusion=True,
     )
     return order, counts

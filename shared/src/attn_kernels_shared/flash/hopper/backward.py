@@ -60,7 +60,7 @@ def backward(
     if TILING.groups > 1:
         p_exchange = smem.buffer(TILING.rows, TILING.step, v.dtype)
     STAGED: tl.constexpr = TILING.tail_dim > 0 and not TILING.split
-    if STAGED:
+    if STAGED or TILING.variant & 1:
         staged = reserve(4 * TILING.step * (TILING.width + TILING.tail_width))
     smem.fence()
 
@@ -83,7 +83,10 @@ def backward(
         grad_p = smem.start_product((own_v.index(zero),), (grad_out,), pairs, TILING.values.dim)
         refill_queries(stages, queries, walk, step, ahead, TILING)
         coming = positions(walk, step + 1, TILING)
-        products, grad_p = wait_for(0, [products, grad_p])
+        if TILING.variant & 2:
+            products = wait_for(1, [products])
+        else:
+            products, grad_p = wait_for(0, [products, grad_p])
         lse = all_lse.index(stage).load(columns)
         if not TILING.bit_mask:
             delta = all_delta.index(stage).load(columns)
@@ -91,6 +94,8 @@ def backward(
         p = keys_probabilities(products, lse, scoring, at, mask, TILING)
         if TILING.bit_mask:  # not earlier, since the mask's words take its registers
             delta = all_delta.index(stage).load(columns)
+        if TILING.variant & 2:
+            grad_p, p = wait_for(0, [grad_p, p])
         grad_scores = score_gradients(p, grad_p, delta[None, :], products, scoring, at)
         p, grad_scores = masked_gradients(p, grad_scores, mask, v.dtype, TILING)
 
@@ -148,10 +153,14 @@ def backward(
             grad_q = _start_grad_q(exchanged, keys[0], TILING)
             running = warpgroup_mma(grad_scores, q[0], grad_k[0], is_async=True)
             grad_q, grad_v, p = wait_for(1, [grad_q, grad_v, p])
-            add_to_sums(queries.sums_ptr + row * TILING.width, grad_q, TILING)
+            if TILING.variant & 1:
+                staging.wait()
+                staging.add(queries.sums_ptr + row * TILING.width, grad_q, staged, TILING)
+            else:
+                add_to_sums(queries.sums_ptr + row * TILING.width, grad_q, TILING)
             running, grad_scores = wait_for(0, [running, grad_scores])
             grad_k = (running,)
-    if STAGED:
+    if STAGED or TILING.variant & 1:
         staging.wait()
     smem.close_barriers(filled, TILING)
     return grad_k, grad_v
