@@ -1,5 +1,8 @@
 """What only a GPU shows: every config, production sizes, huge tensors, races and bounds."""
 
+import subprocess
+import sys
+
 import pytest
 import torch
 
@@ -12,6 +15,7 @@ from qksparse_kernels._shared.dev.testing import (
     deterministic,
     output_and_gradients,
     sharpen,
+    subprocess_env,
 )
 from qksparse_kernels._shared.scoring import Scoring
 from qksparse_kernels.testing import (
@@ -120,6 +124,18 @@ def test_past_2_to_the_31_elements():
     last, keep = x[-1:], keep[-1:]
     alone = output_and_gradients(lambda *y: qk_sparse_attn(*y, keep, keep), [last] * 3, last)
     assert_same_but_for_rounding([result[-1:] for result in results], alone)
+
+
+def test_too_large_an_id_trips_a_device_assertion():
+    program = (
+        "import torch, qksparse_kernels as m; x = torch.ones(1, 8, 1, 64).cuda().bfloat16();"
+        "ids = torch.full((1, 8, 1), 2**32).cuda(); m.hash_sparse_attn(x, x, x, ids, ids).cpu()"
+    )
+    child = subprocess.run(
+        [sys.executable, "-c", program], env=subprocess_env(), capture_output=True, text=True
+    )
+    assert child.returncode != 0
+    assert "must be below 2^31" in child.stderr
 
 
 def test_under_compute_sanitizer(sanitize):
