@@ -12,6 +12,7 @@ import dsa_layer  # noqa: E402
 import dsa_step  # noqa: E402
 import every_op  # noqa: E402
 import llama  # noqa: E402
+import untuned  # noqa: E402
 import whole_model  # noqa: E402
 
 from attn_kernels_shared.dev import bench  # noqa: E402
@@ -30,6 +31,7 @@ if __name__ == "__main__":
         "context": dsa_step.context_parallel,
         "model": whole_model.training_steps,
         "scaling": every_op.scaling,
+        "untuned": untuned.untuned,
         "modes": every_op.modes,
         "host": every_op.host_times,
     }

@@ -124,7 +124,7 @@ def test_the_sums_hold_all_of_a_part_filled_block(launch):
     with compiling.compile_only(90), mock.patch("triton.runtime.JITFunction.run") as run:
         launch(100, 1, 64, 1024)
     listed = [call.kwargs for call in run.call_args_list if call.kwargs.get("inverse_length")]
-    assert [arguments["padded"] for arguments in listed if "padded" in arguments] == [1024]
+    assert {arguments["padded"] for arguments in listed if "padded" in arguments} == {1024}
 
 
 def test_the_cpu_path_needs_no_triton():

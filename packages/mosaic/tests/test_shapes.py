@@ -201,3 +201,28 @@ def test_ragged_keys_that_all_or_none_choose(device, dtype, size):
 
     op = partial(mosaic_sparse_attn, block_indices=indices, block_size=size, order=order)
     assert_op_accurate(op, definition, dict(zip("qkv", inputs, strict=True)), grad_out)
+
+
+def test_ragged_lists_rise_whatever_the_indices_order(kernel_device):
+    from mosaic_kernels.kernels.lists import distinct_blocks
+
+    indices = torch.randint(-100, 5100, (1, 3, 2, 70), dtype=torch.int32, device=kernel_device)
+    indices[:, 0] = indices[:, 0] % 40 + 1000
+    indices[0, 1, 0, :4] = torch.tensor([2**31 - 1, -(2**31), 4999, 5000])
+    indices[0, 2, 1] = -1
+    lists = distinct_blocks(indices, 5000)
+    assert torch.equal(lists.blocks, reference.distinct_blocks(indices, 5000))
+    assert torch.equal(lists.counts.long(), (lists.blocks >= 0).sum(3))
+
+
+def test_ragged_lists_are_cut_into_stretches_of_queries(kernel_device):
+    from mosaic_kernels.kernels.invert import invert
+
+    chosen = torch.rand(500, 12, device=kernel_device) < 0.2
+    chosen[:, 3], chosen[:, 5] = True, False
+    lists = torch.arange(12, device=kernel_device).where(chosen, -1).int()[None, :, None]
+    _, ((table,),), parts = invert(lists, 12, 3)
+    rows = [row for row in table[: 3 * parts].view(-1, 3).tolist() if row[0] >= 0]
+    assert len(rows) == 11 * 3 + 1
+    filed = [[query, block] for block, start, end in rows for query in table[start:end].tolist()]
+    assert sorted(filed) == chosen.nonzero().tolist()

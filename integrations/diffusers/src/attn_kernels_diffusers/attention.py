@@ -46,7 +46,7 @@ def _summary(
     block = torch.empty_like(order).scatter(0, order, place) // block_size
     if key.requires_grad or value.requires_grad:  # whose gradients must be summed in fp32
         key, value = key.to(mean_q), value.to(mean_q)
-    key, value, offset = (x.index_select(1, block) for x in (key, value, offset))
+    key, value, offset = (x.contiguous().index_select(1, block) for x in (key, value, offset))
     return (q * key).sum(3, dtype=offset.dtype) / dim**0.5 + offset, value
 
 

@@ -87,8 +87,9 @@ def _local(
     order: Tensor | None,
     **parameters: Any,
 ) -> Tensor:
-    q, k, v = (without_padding(x, keep) for x in (q, k, v))
-    out, _ = _branch(q, k, v, None, window, scale, keep, order=order, **parameters)
+    out, _ = _branch(
+        without_padding(q, keep), k, v, None, window, scale, keep, order=order, **parameters
+    )
     return without_padding(out, keep)
 
 

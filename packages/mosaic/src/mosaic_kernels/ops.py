@@ -176,7 +176,7 @@ def mosaic_sparse_attn(
     if keep is not None:
         _both_sides("attention_mask", q, k, "give key_mask")
         keys = keep if keys is None else keep & keys
-    q, k, v = without_padding(q, keep), without_padding(k, keys), without_padding(v, keys)
+    q = without_padding(q, keep)
     options = block_size, scale, packed, keys, 1, *_prepare_orders(order, q, k), bool(fp8)
     out, lse, _ = library.forward(q, k, v, block_indices, *options)
     out = without_padding(out, keep)

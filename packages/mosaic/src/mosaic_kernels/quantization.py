@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ._shared.checks import precise_dtype
+from ._shared.layers import without_padding
 from ._shared.references.fp8 import E4M3_MAX, up_to_power_of_two
 
 
@@ -36,6 +37,7 @@ def rounded_inputs(
     q and k get D more channels, which add the exact product of a query with that mean back.
     """
     q, k, v = (x.to(precise_dtype(x.dtype)) for x in (q, k, v))
+    k, v = without_padding(k, keep), without_padding(v, keep)
     mean, run = key_mean(k, keep)[:, None].expand_as(k), math.gcd(block_size, 64)
     q, k = torch.cat([_rounded(q, 1), q], 3), torch.cat([_rounded(k - mean, run), mean], 3)
     return q, k, _rounded(v, run)

@@ -91,9 +91,14 @@ def unpool(
     grad: Tensor, x: Tensor, block_size: int, keep: Tensor | None, order: Tensor | None
 ) -> Tensor:
     """The gradient of `pool`, for an input with the length and the dtype of x."""
-    grad = grad / _divisors(x, block_size, arranged(keep, order))
+    grad = (grad / _divisors(x, block_size, arranged(keep, order))).to(x.dtype).contiguous()
     place = torch.arange(x.shape[1], device=x.device) if order is None else order.argsort()
-    return without_padding(grad.to(x.dtype).index_select(1, place // block_size), keep)
+    if keep is None:
+        return grad.index_select(1, place // block_size)
+    first = grad.shape[1] * torch.arange(len(grad), device=x.device)[:, None]
+    rows = F.pad(grad.flatten(0, 1), (0, 0, 0, 0, 1, 0))  # padding reads a first row of zeros
+    chosen = rows.index_select(0, ((1 + first + place // block_size) * keep).flatten())
+    return chosen.unflatten(0, keep.shape)
 
 
 def block_scores(q: Tensor, k: Tensor, gqa: bool) -> Tensor:
@@ -147,12 +152,11 @@ def three_branches(
 
 
 def distinct_blocks(block_indices: Tensor, key_blocks: int) -> Tensor:
-    """Each row's valid blocks, once each and in their order, then -1. As int32."""
-    values, order = block_indices.sort(dim=-1, stable=True)
-    first = (values != F.pad(values, (1, 0), value=-1)[..., :-1]) & (values >= 0)
-    kept = torch.empty_like(first).scatter(-1, order, first & (values < key_blocks))
-    front = (~kept).argsort(dim=-1, stable=True)
-    return torch.where(kept, block_indices, -1).gather(-1, front).int().contiguous()
+    """Each row's valid blocks, once each and rising, then -1. As int32."""
+    values = block_indices.sort().values
+    kept = (values != F.pad(values, (1, 0), value=-1)[..., :-1]) & (values >= 0)
+    values = values.where(kept, key_blocks).sort().values
+    return values.where(values < key_blocks, -1).int().contiguous()
 
 
 def _chunks(

@@ -51,7 +51,7 @@ HOPPER_FP8 = {
     (64, 128): Tiling(rows=128, step=64, warps=8, stages=3, max_registers=128, gluon=True),
     (64, 64): Tiling(rows=64, step=64, warps=4, stages=3, max_registers=128, gluon=True),
     (128, 128): Tiling(
-        rows=128, step=64, warps=8, stages=3, max_registers=128, halved=True, gluon=True
+        rows=64, step=128, warps=4, stages=2, max_registers=168, halved=True, gluon=True
     ),
     (128, 64): Tiling(
         rows=64, step=64, warps=4, stages=2, max_registers=128, halved=True, gluon=True

@@ -79,9 +79,9 @@ def accumulate(
     if TILING.gluon:
         stages = open_keys(allocate_keys(keys, TILING), keys, walk, TILING)
         smem.fence()
-        return forward(softmax, q, stages, keys, walk, scoring, place, TILING)
+        return forward(softmax, q, stages, keys, walk, scoring, place, TILING, ())
     else:
-        return portable.forward(softmax, q, keys, walk, scoring, place, TILING)
+        return portable.forward(softmax, q, keys, walk, scoring, place, TILING, ())
 
 
 @triton.jit

@@ -76,7 +76,7 @@ def forward(
     scoring: KernelScoring,
     place: Place,
     TILING: tl.constexpr,
-    rounding: tl.tuple = (),
+    rounding: tl.tuple,  # in FP8, from `round_queries`
 ) -> tl.tuple:
     """A block of queries attends to the walk's key tiles, in one pass with a running maximum."""
     total, row_max, row_sum = softmax  # [queries, value width], [queries], [queries]

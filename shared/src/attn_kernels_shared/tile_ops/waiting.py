@@ -29,14 +29,15 @@ def _as_tile(x: Any, _semantic: Any = None) -> tl.tensor:
 
 @gluon.jit
 def _from_here_on(x: tl.tensor) -> tl.tensor:
-    """The same tile, which the compiler cannot read before this point."""
+    """The same tile, which the compiler cannot read before this point, if it is a result."""
     x = _as_tile(x)
-    PACK: tl.constexpr = 32 // x.dtype.primitive_bitwidth
-    return gl.inline_asm_elementwise("", "=r,0", [x], x.dtype, False, PACK)
+    if x.dtype == tl.float32:
+        x = gl.inline_asm_elementwise("", "=r,0", [x], tl.float32, False, 1)
+    return x
 
 
 @gluon.jit
-def wait_for(PENDING: tl.constexpr, tiles: tl.tuple) -> tl.tuple:
+def await_products(PENDING: tl.constexpr, tiles: tl.tuple) -> tl.tuple:
     """Wait for all but the last `PENDING` products. Return their results and operands, `tiles`."""
     if STOCK:
         return warpgroup_mma_wait(PENDING, tiles)

@@ -22,7 +22,7 @@ from .._shared.flash.portable import load_queries
 from .._shared.flash.step import locate
 from .._shared.tile_ops import smem
 from .._shared.tile_ops.registers import product_layout
-from .._shared.tile_ops.waiting import wait_for
+from .._shared.tile_ops.waiting import await_products
 from .._shared.triton_tools.scoring import KernelScoring, probabilities, score_gradients
 
 
@@ -97,7 +97,7 @@ def _in_gluon(
         refill_queries(stages, queries, walk, step, ahead, TILING)
 
         lse = all_lse.index(stage).load(columns)
-        products = wait_for(1 if GRAD_K else 0, [products])
+        products = await_products(1 if GRAD_K else 0, [products])
         at = locate(products, scoring, place, first, True, TILING)
         p = probabilities(products, lse[None, :], scoring, at)
         if GRAD_V:
@@ -105,12 +105,12 @@ def _in_gluon(
             grad_v = warpgroup_mma(rounded, grad_out, grad_v, is_async=True)
         if GRAD_K:
             delta = all_delta.index(stage).load(columns)
-            grad_p = wait_for(1 if GRAD_V else 0, [grad_p])
+            grad_p = await_products(1 if GRAD_V else 0, [grad_p])
             grad_scores = score_gradients(p, grad_p, delta[None, :], products, scoring, at)
             grad_scores = smem.as_operand(grad_scores.to(q.dtype), grad_k)
             grad_k = warpgroup_mma(grad_scores, q, grad_k, is_async=True)
-            grad_k, grad_scores = wait_for(0, [grad_k, grad_scores])
+            grad_k, grad_scores = await_products(0, [grad_k, grad_scores])
         if GRAD_V:
-            grad_v, rounded = wait_for(0, [grad_v, rounded])
+            grad_v, rounded = await_products(0, [grad_v, rounded])
     smem.close_barriers(filled, TILING)
     return grad_k, grad_v

@@ -8,8 +8,7 @@ from .._shared.runtime.card import architecture
 from .._shared.runtime.sizes import padded_dim, power_of_two
 from .._shared.tile_ops import Tiling
 
-SCRATCH_BYTES = 896 * 2**20  # for one slab of scores
-LANES = 2
+SCRATCH_BYTES = 896 * 2**20  # for the scores of the slabs in flight
 ORDERED_PROGRAMS = 1024  # of `dense_keys`: enough for uneven ones to even out
 
 

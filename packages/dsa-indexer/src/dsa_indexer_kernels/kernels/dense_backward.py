@@ -20,7 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from .._shared import tile_ops
 from .._shared.tile_ops import smem
 from .._shared.tile_ops.registers import product_layout
-from .._shared.tile_ops.waiting import wait_for
+from .._shared.tile_ops.waiting import await_products
 from .._shared.triton_tools.addressing import load_tile
 from .._shared.triton_tools.scoring import OPS
 from .activation import IS_RELU, times_slope
@@ -164,14 +164,14 @@ def _in_gluon(
         k = smem.tile_in(tiles, stage)  # [keys, width]
         upper_products = smem.start_product((all_q[0].index(zero),), (k,), pairs)  # [rows, keys]
         lower_products = smem.start_product((all_q[1].index(zero),), (k,), pairs)
-        upper_active = _active(wait_for(1, [upper_products]), upper_pairs, upper)
+        upper_active = _active(await_products(1, [upper_products]), upper_pairs, upper)
         upper = warpgroup_mma(upper_active, k, upper, is_async=True)
         exchanged = [buffer.index(zero) for buffer in exchanges]
         smem.barrier()  # the last step is over in both warp groups
         _fill(tiles, filled, keys, step + TILING.stages - 1, TILING)
         if not TILING.split:
             exchanged[0].store(upper_active)
-        lower_active = _active(wait_for(1, [lower_products]), lower_pairs, lower)
+        lower_active = _active(await_products(1, [lower_products]), lower_pairs, lower)
         if not TILING.split:
             exchanged[1].store(lower_active)
             smem.fence()
@@ -183,12 +183,12 @@ def _in_gluon(
         upper_pairs = _load_pairs(keys, block, first + TILING.step, HEADS, TILING)
         lower_pairs = _load_pairs(keys, block + 1, first + TILING.step, HEADS, TILING)
         if TILING.split:
-            upper, upper_active = wait_for(1, [upper, upper_active])
+            upper, upper_active = await_products(1, [upper, upper_active])
         else:
-            grad_k, upper, upper_active = wait_for(1, [grad_k, upper, upper_active])
+            grad_k, upper, upper_active = await_products(1, [grad_k, upper, upper_active])
             sums_ptr = keys.sums_ptr + first.to(tl.int64) * TILING.width
             tile_ops.add_to_sums(sums_ptr, grad_k * keys.scale, TILING)
-        lower, lower_active = wait_for(0, [lower, lower_active])
+        lower, lower_active = await_products(0, [lower, lower_active])
     smem.close_barriers(filled, TILING)
     return upper, lower
 

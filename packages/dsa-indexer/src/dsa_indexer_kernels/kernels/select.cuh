@@ -86,7 +86,10 @@ __device__ __forceinline__ int fill(Shortlist list, Scores row, int aim, Workspa
 #pragma unroll
     for (int i = 0; i < PER_THREAD; ++i) {
       const float bar = position(chunk, i / 4 * 4) < ties_end ? with_ties : without_ties;
-      passed |= !(reinterpret_cast<const float *>(x)[i] < bar) << i;
+      // In C++ this would flush the bar just above 0 to 0, and so pass all of ReLU's zeros.
+      asm("{ .reg .pred p; setp.geu.f32 p, %1, %2; @p or.b32 %0, %0, %3; }"
+          : "+r"(passed)
+          : "f"(reinterpret_cast<const float *>(x)[i]), "f"(bar), "r"(1 << i));
     }
     if (chunk == 0 || chunk + CHUNK > row.count) {
 #pragma unroll

@@ -3,7 +3,7 @@
 One program owns one row. The algorithm is in `radix.cuh`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -65,16 +65,19 @@ def select_kernel(capacity: int) -> Any:
     return indexer_select
 
 
-def in_lanes(items: range, lanes: int) -> Iterator[tuple[int, int]]:
-    if lanes == 1:
-        yield from ((0, x) for x in items)
-        return
-    streams = [main := torch.cuda.current_stream(), torch.cuda.Stream()]
-    streams[1].wait_stream(main)
-    for i, x in enumerate(items):
-        with torch.cuda.stream(streams[i % 2]):
-            yield i % 2, x
-    main.wait_stream(streams[1])
+def _in_turns(launch: Callable[[range, Tensor], None], slabs: list[range], scratch: Tensor) -> None:
+    """Give two streams every other slab, and a half of the scratch each.
+
+    One's scoring then fills the multiprocessors that the other's last rows leave idle.
+    """
+    streams = torch.cuda.current_stream(), torch.cuda.Stream()
+    streams[1].wait_stream(streams[0])
+    try:
+        for turn, slab in enumerate(slabs):
+            with torch.cuda.stream(streams[turn % 2]):
+                launch(slab, scratch[turn % 2])
+    finally:
+        streams[0].wait_stream(streams[1])
 
 
 def topk(
@@ -95,12 +98,15 @@ def topk(
         q.new_empty(tokens, count, dtype=torch.float32),
     )
     select = tools.build(select_kernel, tools.gpu_of(q), config.select_capacity(count))
-    lanes = 1 if 4 * tokens * width <= config.SCRATCH_BYTES or not q.is_cuda else config.LANES
-    slabs = ceil_div(tokens, max(1, config.SCRATCH_BYTES // (4 * width * lanes)))
-    size = ceil_div(tokens, slabs)
-    buffers = [probs.new_empty(size, width) for _ in range(lanes)]
-    for turn, first in in_lanes(range(0, tokens, size), lanes):
-        slab = range(first, min(first + size, tokens))
-        score(q, weights, k, k_scale, key_ranges, scale, slab, buffers[turn])
-        select(buffers[turn], key_ranges, indices, probs, first, len(slab))
+
+    def launch(slab: range, scores: Tensor) -> None:
+        score(q, weights, k, k_scale, key_ranges, scale, slab, scores)
+        select(scores, key_ranges, indices, probs, slab.start, len(slab))
+
+    if 4 * tokens * width <= config.SCRATCH_BYTES:
+        launch(range(tokens), probs.new_empty(tokens, width))
+    else:
+        size = ceil_div(tokens, ceil_div(tokens, max(1, config.SCRATCH_BYTES // (8 * width))))
+        slabs = [range(tokens)[first : first + size] for first in range(0, tokens, size)]
+        _in_turns(launch, slabs, probs.new_empty(2, size, width))
     return indices, probs

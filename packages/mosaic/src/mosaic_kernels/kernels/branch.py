@@ -5,6 +5,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from .._shared.layers import without_padding
 from .._shared.runtime.sizes import ceil_div
 from .._shared.scoring import Scoring
 from .._shared.triton_tools.addressing import addressable
@@ -31,21 +32,23 @@ def forward(
     fp8: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Launch the forward pass. See `reference.forward`."""
-    q, keep, key_blocks = (
-        addressable(q),
-        arranged(keep, orders.keys),
-        ceil_div(k.shape[1], block_size),
-    )
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
-    if not fp8:
+    v = without_padding(v, keep)  # a masked key's score is replaced, but its value is multiplied
+    if fp8:
+        k = without_padding(k, keep)
+    else:
         k, v = arranged(k, orders.keys), arranged(v, orders.keys)
-    k, v, order = addressable(k), addressable(v), orders.queries
+    (q, k, v), keep, order = (
+        map(addressable, (q, k, v)),
+        arranged(keep, orders.keys),
+        orders.queries,
+    )
     arguments = q, k, v, out, lse, scoring
     if block_indices is None:
         attend(*arguments, window=block_size, keep=keep, order=order)
         return out, lse, q.new_empty(0, dtype=torch.int32)
     quantized = quantize(k, v, block_size, keep, orders.keys) if fp8 else None
-    lists = distinct_blocks(block_indices, key_blocks)
+    lists = distinct_blocks(block_indices, ceil_div(k.shape[1], block_size))
     attend(*arguments, block_size=block_size, lists=lists, keep=keep, order=order, fp8=quantized)
     return out, lse, cast(Tensor, lists.blocks)
 
@@ -98,7 +101,7 @@ def backward(
     grad_q, grad_k, grad_v = (x.new_empty(x.shape) for x in (q, k, v))
     lse, grad_lse = lse.contiguous(), None if grad_lse is None else grad_lse.contiguous()
     key_blocks = ceil_div(k.shape[1], block_size)
-    inverse = None if lists is None else invert(lists.contiguous(), key_blocks)
+    inverse = None if lists is None else invert(lists.contiguous(), key_blocks, config.stretches(q))
     for of_q, of_kv in _slabs(q, k, block_size * (1 if lists is None else lists.shape[3])):
         own_scoring = scoring
         if of_q:
@@ -112,7 +115,7 @@ def backward(
         else:
             (own_lists,), (tables,) = _cut(of_kv, inverse.lists), _cut(of_kv[::2], inverse.tables)
             own, direct = Inverse(own_lists, tables, inverse.parts), None
-            if q.shape[2] == k.shape[2] and config.DIRECT:
+            if q.shape[2] == k.shape[2]:
                 direct, whole = (*grads[1:], orders.keys), tables
             sums = accumulate(*inputs, block_size=block_size, inverse=own, keep=kept, grads=direct)
         size = None if whole is None else block_size

@@ -1,14 +1,17 @@
 """Sizes of the kernels around the attention. Those of the attention are in `_shared.flash`."""
 
-from .._shared import tile_ops
+from torch import Tensor
 
-LIST_CHUNK = 32  # the indices of a row that `lists` compares at once
+from .._shared import tile_ops
+from .._shared.runtime.sizes import ceil_div, padded_dim
+
 INVERT_CHUNK = 4096  # the indices that `invert` files at once
 INVERT_WARPS = 16
-DIRECT = True
 LEAST_PART = 8  # of a list of choosers: the backward splits none that is this short
+STRETCH_BYTES = 40 * 2**20  # of one head's queries, upstream gradient and sums, to stay in L2
+LEAST_STRETCH = 32  # the mean list's choosers in a stretch, to pay for adding its keys' gradients
 UNEVEN_SLOTS = 32  # wider rows of indices may differ enough that the long ones must start first
-SLAB_PAIRS = 2**29  # of queries and keys in a launch of the backward: enough to hide its ragged end
+SLAB_PAIRS = 2**31  # of queries and keys in a launch of the backward: enough to hide its ragged end
 
 
 def streaming_rows(dim: int, block_size: int | None = None) -> int:
@@ -16,6 +19,9 @@ def streaming_rows(dim: int, block_size: int | None = None) -> int:
     return min(tile_ops.streaming_rows(dim), tile_ops.largest_tile(block_size))
 
 
-def score_tile(dim: int) -> int:
-    """The query blocks, and the key blocks, that one program of `select` scores."""
-    return 64 if dim <= 64 else 32
+def stretches(q: Tensor) -> int:
+    """The parts into which the backward would cut one head's queries."""
+    return ceil_div(8 * q.shape[1] * padded_dim(q.shape[3]), STRETCH_BYTES)
+
+
+SCORE = 64, 64, 32, 4, 2  # the query blocks and key blocks of a program, channels, warps, stages

@@ -6,6 +6,9 @@ part is a row `(key block, start, end)` of a table. The first part of each block
 table, the longer before the shorter, so that a launch ends evenly. The further parts are the
 longest, so they go first, and spare rows between name block -1.
 
+Where a head's queries outgrow L2, every list is cut into a few equal parts. Choosers are filed in
+nearly rising order, so the programs that run together then read the same stretch of the queries.
+
 A head's inverse is that table, then the query blocks that its ranges point at, then the sort's
 cursors, and from the end backwards a flag for each list that was cut. They share a tensor, since
 each allocation has half the CPU overhead of a launch.
@@ -22,6 +25,7 @@ from .._shared.runtime.sizes import ceil_div
 from . import config
 
 _CHUNK = tl.constexpr(config.INVERT_CHUNK)
+_LEAST_STRETCH = tl.constexpr(config.LEAST_STRETCH)
 _CLASSES = tl.constexpr(16)
 
 
@@ -50,7 +54,18 @@ def _store_part(
     tl.store(ptr + 2, end, valid)
 
 
-@triton.jit(do_not_specialize=["kv_heads", "rows", "blocks", "slots", "least", "parts", "length"])
+@triton.jit(
+    do_not_specialize=[
+        "kv_heads",
+        "rows",
+        "blocks",
+        "slots",
+        "least",
+        "stretches",
+        "parts",
+        "length",
+    ]
+)
 def invert_kernel(
     lists_ptr: tl.tensor,  # of distinct blocks, where -1 is none
     inverse_ptr: tl.tensor,
@@ -59,6 +74,7 @@ def invert_kernel(
     blocks: tl.tensor,
     slots: tl.tensor,
     least: tl.tensor,  # the choosers that a part can always hold
+    stretches: tl.tensor,  # the most parts into which every list is cut
     parts: tl.tensor,
     length: tl.tensor,  # of one KV head's inverse
 ) -> None:
@@ -80,7 +96,7 @@ def invert_kernel(
                 tl.store(inverse_ptr + place, chooser, chosen >= 0)
         if not filing:
             tl.debug_barrier()
-            _lay_out(cursors_ptr, inverse_ptr, blocks, least, parts, _CHUNK // 8)
+            _lay_out(cursors_ptr, inverse_ptr, blocks, least, stretches, parts, _CHUNK // 8)
 
 
 @triton.jit
@@ -98,6 +114,7 @@ def _lay_out(
     parts_ptr: tl.tensor,
     blocks: tl.tensor,
     least: tl.tensor,
+    stretches: tl.tensor,
     parts: tl.tensor,
     CHUNK: tl.constexpr,
 ) -> None:
@@ -107,24 +124,27 @@ def _lay_out(
         block = first + tl.arange(0, CHUNK)
         total += tl.sum(tl.load(cursors_ptr + block, block < blocks, 0, cache_modifier=".cg"))
     longest = tl.maximum(2 * tl.cdiv(total, blocks), least)
+    stretches = tl.maximum(tl.minimum(stretches, total // blocks // _LEAST_STRETCH), 1)
     for first in range(0, blocks, CHUNK):
         block = first + tl.arange(0, CHUNK)
         count = tl.load(cursors_ptr + block, block < blocks, 0, cache_modifier=".cg")
         end = filed + tl.cumsum(count, 0)
-        start, further = end - count, tl.maximum(count - 1, 0) // longest
+        size = tl.minimum(tl.maximum(tl.cdiv(count, stretches), least), longest)
+        start, further = end - count, tl.maximum(count - 1, 0) // size
         tl.store(cursors_ptr + block, start, block < blocks)
         tl.store(cursors_ptr + 2 * blocks - 1 - block, further, block < blocks)
-        row = parts_ptr + (parts - blocks + first + _by_length(tl.minimum(count, longest))) * 3
-        _store_part(row, block, start, tl.minimum(start + longest, end), block < blocks)
-        row = parts_ptr + (further_parts + tl.cumsum(further, 0) - further) * 3
-        for part in range(tl.max(further)):
-            start += longest
-            _store_part(row + part * 3, block, start, tl.minimum(start + longest, end), start < end)
+        row = parts_ptr + (parts - blocks + first + _by_length(tl.minimum(count, size))) * 3
+        _store_part(row, block, start, tl.minimum(start + size, end), block < blocks)
+        for _ in range(tl.max(further)):
+            start += size
+            cut = (start < end).to(tl.int32)
+            row = parts_ptr + (further_parts + tl.cumsum(cut, 0) - 1) * 3
+            _store_part(row, block, start, tl.minimum(start + size, end), start < end)
+            further_parts += tl.sum(cut)
         filed += tl.sum(count)
-        further_parts += tl.sum(further)
 
 
-def invert(lists: Tensor, blocks: int) -> Inverse:
+def invert(lists: Tensor, blocks: int, stretches: int = 1) -> Inverse:
     """Invert contiguous lists of `blocks` key blocks.
 
     In deterministic mode a block's choosers stay whole, and rise.
@@ -132,7 +152,9 @@ def invert(lists: Tensor, blocks: int) -> Inverse:
     batch, rows, kv_heads, slots = lists.shape
     deterministic = torch.are_deterministic_algorithms_enabled()
     least = rows if deterministic else config.LEAST_PART
-    parts = blocks if deterministic else blocks + min(blocks // 2, rows * slots // least)
+    stretches = max(1, min(stretches, rows * slots // blocks // config.LEAST_STRETCH))
+    further = min(blocks * (stretches - 1) + blocks // 2, rows * slots // least)
+    parts = blocks if deterministic else blocks + further
     length = ceil_div(3 * parts + rows * slots + 2 * blocks, 4) * 4  # so that any head's is aligned
     tables = lists.new_empty(batch, kv_heads, length)
     invert_kernel[(batch * kv_heads,)](
@@ -143,6 +165,7 @@ def invert(lists: Tensor, blocks: int) -> Inverse:
         blocks=blocks,
         slots=slots,
         least=least,
+        stretches=stretches,
         parts=parts,
         length=length,
         num_warps=config.INVERT_WARPS,

@@ -1,6 +1,9 @@
-"""Turn a caller's indices into lists of distinct, valid blocks, and say which start first.
+"""Turn a caller's indices into rising lists of distinct, valid blocks, and say which start first.
 
-One warp owns one row. A row that is far longer than the others, as when text sees every block,
+One warp owns one row. Programs that run together then read the same stretch of keys, which
+matters once a head's keys outgrow L2.
+
+A row that is far longer than the others, as when text sees every block,
 would end the launch alone if it started late. So such rows go first, and the rest keep their order,
 in which neighbours share keys in L2.
 """
@@ -26,6 +29,11 @@ class Lists(NamedTuple):
 NO_LISTS = Lists()
 
 
+@triton.jit
+def _either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return a | b
+
+
 @triton.jit(do_not_specialize=["blocks", "slots"])
 def lists_kernel(
     indices_ptr: tl.tensor,
@@ -33,27 +41,28 @@ def lists_kernel(
     counts_ptr: tl.tensor,
     blocks: tl.tensor,
     slots: tl.tensor,
-    CHUNK: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64)
-    indices_ptr += row * slots
-    count, highest = 0, -1
-    for first in range(0, slots, CHUNK):
-        slot = first + tl.arange(0, CHUNK)
-        block = tl.load(indices_ptr + slot, slot < slots, -1)
-        kept = (block >= 0) & (block < blocks)
-        # Blocks above all earlier ones repeat none of those, so sorted rows take linear time.
-        rising = tl.min(tl.where(kept, block, blocks)) > highest
-        highest = tl.maximum(highest, tl.max(tl.where(kept, block, -1)))
-        for earlier_first in range(tl.where(rising, first, 0), first + CHUNK, CHUNK):
-            earlier = earlier_first + tl.arange(0, CHUNK)[None, :]
-            repeats = block[:, None] == tl.load(indices_ptr + earlier, earlier < slots, -1)
-            kept &= tl.max((repeats & (earlier < slot[:, None])).to(tl.int32), 1) == 0
-        # Kept blocks fill the list from its front, and a -1 for each of the others from its back.
-        ahead = count + tl.cumsum(kept.to(tl.int32), 0)
-        place = tl.where(kept, ahead - 1, slots - 1 - (slot - ahead))
-        tl.store(lists_ptr + row * slots + place, tl.where(kept, block, -1), slot < slots)
-        count += tl.sum(kept.to(tl.int32))
+    """Mark the chosen among 32 words of blocks, list them, and go on from the next one chosen."""
+    row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, 32)
+    indices_ptr, lists_ptr = indices_ptr + row * slots, lists_ptr + row * slots
+    count, origin = 0, 0
+    while origin < blocks:
+        words, following = tl.zeros([32], tl.int32), blocks
+        for first in range(0, slots, 32):
+            block = tl.load(indices_ptr + first + lane, first + lane < slots, -1)
+            own = tl.where((block >= origin) & (block < blocks), block - origin, -1)[None, :]
+            words |= tl.reduce(tl.where(own >> 5 == lane[:, None], 1 << (own & 31), 0), 1, _either)
+            following = tl.minimum(
+                following, tl.min(tl.where(block >= origin + 1024, block, blocks))
+            )
+        each = tl.sum(words[:, None] >> lane[None, :] & 1, 1)
+        place = count + tl.cumsum(each) - each
+        for bit in range(32):
+            tl.store(lists_ptr + place, origin + 32 * lane + bit, words >> bit & 1 != 0)
+            place += words >> bit & 1
+        count, origin = count + tl.sum(each), following
+    for first in range(count, slots, 32):
+        tl.store(lists_ptr + first + lane, -1, first + lane < slots)
     tl.store(counts_ptr + row, count)
 
 
@@ -92,7 +101,6 @@ def distinct_blocks(block_indices: Tensor, key_blocks: int) -> Lists:
         counts_ptr=counts,
         blocks=key_blocks,
         slots=indices.shape[3],
-        CHUNK=config.LIST_CHUNK,
         num_warps=1,
         enable_fp_fusion=True,
     )

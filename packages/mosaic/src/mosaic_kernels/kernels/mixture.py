@@ -11,6 +11,7 @@ from ..grids import Orders, arranged
 from ..reference import block_lengths, kept_blocks
 from .attention_backward import accumulate
 from .attention_forward import attend
+from .config import stretches
 from .gradients import write_gradients
 from .invert import invert
 from .lists import Lists
@@ -135,7 +136,8 @@ def mixed_backward(
         grad_out, weights.contiguous(), *outputs, block_size, order
     )
     blocks = saved.lists.shape[1]
-    inverse, pooled_sums = invert(saved.lists, blocks) if saved.lists.numel() else None, None
+    inverse = invert(saved.lists, blocks, stretches(q)) if saved.lists.numel() else None
+    pooled_sums = None
     sums = accumulate(
         grad_branches,
         own,

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .._shared.runtime.sizes import ceil_div
-from .._shared.triton_tools.addressing import View, addressable, load_rows, row_pointers, view
+from .._shared.triton_tools.addressing import View, addressable, row_pointers, view
 from . import config
 
 _LANES = tl.constexpr(32)
@@ -37,20 +37,25 @@ def score_kernel(
     kv_heads: tl.tensor,
     ratio: tl.tensor,
     gqa: tl.tensor,
+    ROWS: tl.constexpr,
     TILE: tl.constexpr,
+    CHANNELS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    program, row_tiles, tiles = tl.program_id(0), tl.cdiv(rows, TILE), tl.cdiv(blocks, TILE)
+    program, row_tiles, tiles = tl.program_id(0), tl.cdiv(rows, ROWS), tl.cdiv(blocks, TILE)
     group = program // tiles // row_tiles
     batch, kv_head = group // kv_heads, group % kv_heads
-    block = program // tiles % row_tiles * TILE + tl.arange(0, TILE)
+    block = program // tiles % row_tiles * ROWS + tl.arange(0, ROWS)
     other = program % tiles * TILE + tl.arange(0, TILE)
-    scores = tl.zeros([TILE, TILE], tl.float32)  # the sum, which ranks as the mean does
-    for member in range(ratio):
+    scores = tl.zeros([ROWS, TILE], tl.float32)  # the sum, which ranks as the mean does
+    parts: tl.constexpr = (DIM + CHANNELS - 1) // CHANNELS
+    for item in range(ratio * parts):
+        member, channel = item // parts, item % parts * CHANNELS + tl.arange(0, CHANNELS)[None, :]
         head = tl.where(gqa != 0, kv_head * ratio + member, member * kv_heads + kv_head)
-        # [TILE, width], and so is `keys`
-        queries = load_rows(row_pointers(q, batch, block, head), block < rows, DIM)
-        keys = load_rows(row_pointers(k, batch, other, head // ratio), other < blocks, DIM)
+        q_ptrs = row_pointers(q, batch, block, head)[:, None] + channel  # [ROWS, CHANNELS]
+        k_ptrs = row_pointers(k, batch, other, head // ratio)[:, None] + channel
+        queries = tl.load(q_ptrs, (block < rows)[:, None] & (channel < DIM), 0.0)
+        keys = tl.load(k_ptrs, (other < blocks)[:, None] & (channel < DIM), 0.0)
         # Three tf32 products together are as accurate as one in fp32.
         scores += tl.dot(queries.to(tl.float32), keys.to(tl.float32).T, input_precision="tf32x3")
     row = (batch.to(tl.int64) * rows + block) * kv_heads + kv_head
@@ -100,8 +105,9 @@ def pick_kernel(
 def select(q: Tensor, k: Tensor, lists: Tensor, gqa: bool, keep: Tensor | None = None) -> Tensor:
     """Fill and return `lists` `[B,N,Hkv,n]`, from addressable pooled q and k."""
     (batch, blocks, kv_heads, dim), rows = k.shape, q.shape[1]
-    scores, tile = lists.new_empty(batch, rows, kv_heads, blocks), config.score_tile(dim)
-    score_kernel[(batch * kv_heads * ceil_div(rows, tile) * ceil_div(blocks, tile),)](
+    scores = lists.new_empty(batch, rows, kv_heads, blocks)
+    own, tile, channels, warps, stages = config.SCORE
+    score_kernel[(batch * kv_heads * ceil_div(rows, own) * ceil_div(blocks, tile),)](
         q=view(q),
         k=view(k),
         keep_ptr=None if keep is None else keep.contiguous(),
@@ -111,9 +117,12 @@ def select(q: Tensor, k: Tensor, lists: Tensor, gqa: bool, keep: Tensor | None =
         kv_heads=kv_heads,
         ratio=q.shape[2] // kv_heads,
         gqa=int(gqa),
+        ROWS=own,
         TILE=tile,
+        CHANNELS=channels,
         DIM=dim,
-        num_stages=1,
+        num_warps=warps,
+        num_stages=stages,
         enable_fp_fusion=True,
     )
     pick_kernel[(batch * rows * kv_heads,)](

@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ...tile_ops import add_to_sums, finite, smem
 from ...tile_ops.registers import product_layout
-from ...tile_ops.waiting import wait_for
+from ...tile_ops.waiting import await_products
 from ...triton_tools.scoring import KernelScoring, score_gradients
 from ...triton_tools.shared_memory import reserve
 from ..masks import fetch_mask
@@ -60,7 +60,7 @@ def backward(
     if TILING.groups > 1:
         p_exchange = smem.buffer(TILING.rows, TILING.step, v.dtype)
     STAGED: tl.constexpr = TILING.tail_dim > 0 and not TILING.split
-    if STAGED or TILING.variant & 1:
+    if STAGED:
         staged = reserve(4 * TILING.step * (TILING.width + TILING.tail_width))
     smem.fence()
 
@@ -84,9 +84,9 @@ def backward(
         refill_queries(stages, queries, walk, step, ahead, TILING)
         coming = positions(walk, step + 1, TILING)
         if TILING.variant & 2:
-            products = wait_for(1, [products])
+            products = await_products(1, [products])
         else:
-            products, grad_p = wait_for(0, [products, grad_p])
+            products, grad_p = await_products(0, [products, grad_p])
         lse = all_lse.index(stage).load(columns)
         if not TILING.bit_mask:
             delta = all_delta.index(stage).load(columns)
@@ -95,7 +95,7 @@ def backward(
         if TILING.bit_mask:  # not earlier, since the mask's words take its registers
             delta = all_delta.index(stage).load(columns)
         if TILING.variant & 2:
-            grad_p, p = wait_for(0, [grad_p, p])
+            grad_p, p = await_products(0, [grad_p, p])
         grad_scores = score_gradients(p, grad_p, delta[None, :], products, scoring, at)
         p, grad_scores = masked_gradients(p, grad_scores, mask, v.dtype, TILING)
 
@@ -123,9 +123,9 @@ def backward(
             grad_q = _start_grad_q(exchanged, keys[0], TILING)
             grad_v = warpgroup_mma(p_exchange.index(zero), grad_out, grad_v, is_async=True)
             running = warpgroup_mma(exchanged, q[0], grad_k[0], is_async=True)
-            grad_q = wait_for(2, [grad_q])
+            grad_q = await_products(2, [grad_q])
             add_to_sums(queries.sums_ptr + row * TILING.width, grad_q, TILING)
-            running, grad_v = wait_for(0, [running, grad_v])
+            running, grad_v = await_products(0, [running, grad_v])
             grad_k = (running,)
         elif STAGED:  # the tail goes first, so that p is freed before the rest needs registers
             staging.wait()
@@ -134,16 +134,16 @@ def backward(
             exchanged.store(grad_scores.to(v.dtype))
             smem.fence()
             grad_q_tail = _start_grad_q(exchanged, keys[1], TILING)
-            grad_v, p = wait_for(1, [grad_v, p])
+            grad_v, p = await_products(1, [grad_v, p])
             grad_q = _start_grad_q(exchanged, keys[0], TILING)
-            grad_q_tail = wait_for(1, [grad_q_tail])
+            grad_q_tail = await_products(1, [grad_q_tail])
             tail_ptr = queries.tail_sums_ptr + row * TILING.tail_width
             staging.add(tail_ptr, grad_q_tail, staged + 4 * TILING.step * TILING.width, TILING)
             running = warpgroup_mma(exchanged, q[0], grad_k[0], is_async=True)
             running_tail = warpgroup_mma(exchanged, q[1], grad_k[1], is_async=True)
-            grad_q = wait_for(2, [grad_q])
+            grad_q = await_products(2, [grad_q])
             staging.add(queries.sums_ptr + row * TILING.width, grad_q, staged, TILING)
-            grad_k = wait_for(0, [running, running_tail])
+            grad_k = await_products(0, [running, running_tail])
         else:
             p = smem.as_operand(p.to(v.dtype), grad_v)
             grad_v = warpgroup_mma(p, grad_out, grad_v, is_async=True)
@@ -152,15 +152,11 @@ def backward(
             smem.fence()
             grad_q = _start_grad_q(exchanged, keys[0], TILING)
             running = warpgroup_mma(grad_scores, q[0], grad_k[0], is_async=True)
-            grad_q, grad_v, p = wait_for(1, [grad_q, grad_v, p])
-            if TILING.variant & 1:
-                staging.wait()
-                staging.add(queries.sums_ptr + row * TILING.width, grad_q, staged, TILING)
-            else:
-                add_to_sums(queries.sums_ptr + row * TILING.width, grad_q, TILING)
-            running, grad_scores = wait_for(0, [running, grad_scores])
+            grad_q, grad_v, p = await_products(1, [grad_q, grad_v, p])
+            add_to_sums(queries.sums_ptr + row * TILING.width, grad_q, TILING)
+            running, grad_scores = await_products(0, [running, grad_scores])
             grad_k = (running,)
-    if STAGED or TILING.variant & 1:
+    if STAGED:
         staging.wait()
     smem.close_barriers(filled, TILING)
     return grad_k, grad_v

@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 from ...tile_ops import finite, smem
 from ...tile_ops.registers import product_layout
 from ...tile_ops.scatter import add_to_rows, by_line, line_rows
-from ...tile_ops.waiting import wait_for
+from ...tile_ops.waiting import await_products
 from ...triton_tools.scoring import KernelScoring, probabilities
 from ..masks import fetch_mask, zero_masked
 from ..masks.gathered import GatheredWalk, listed_keys
@@ -106,10 +106,10 @@ def backward_gathered(
         if DEFERS:
             _add(sums, key, TILING.channels - LAST_WIDTH, last_part, TILING)
 
-        products = wait_for(1, [products])
+        products = await_products(1, [products])
         at = locate(products, scoring, place, first, False, TILING)
         p = zero_masked(probabilities(products, lse[:, None], scoring, at), mask, TILING)
-        grad_p, p = wait_for(0, [grad_p, p])
+        grad_p, p = await_products(0, [grad_p, p])
         grad_scores = queries_gradients(p, grad_p, delta, products, scoring, at).to(v.dtype)
         exchanged[0].store(p.to(v.dtype))
         exchanged[1].store(grad_scores)
@@ -130,16 +130,16 @@ def backward_gathered(
         running = _start_part(exchanged[0], parts[0], TILING)
         totals = pieces.finished(adding, grad_scores, 1)
         if TILING.tail_dim:
-            tail = wait_for(1, [adding_tail])
+            tail = await_products(1, [adding_tail])
         smem.barrier()
         fill_keys(stages, keys, walk, step + TILING.stages, ahead, TILING)
         end, channel = tile_end(walk, step, TILING), 0
         await_turn(sums, end)
         for i in gl.static_range(1, len(parts)):
             following = _start_part(exchanged[i >= len(of_values)], parts[i], TILING)
-            _add(sums, key, channel, by_line(wait_for(1, [running]), TILING), TILING)
+            _add(sums, key, channel, by_line(await_products(1, [running]), TILING), TILING)
             running, channel = following, channel + parts[i - 1].shape[1]
-        last_part = by_line(wait_for(0, [running]), TILING)
+        last_part = by_line(await_products(0, [running]), TILING)
         if not DEFERS:
             _add(sums, key, channel, last_part, TILING)
             pass_turn(sums, end)

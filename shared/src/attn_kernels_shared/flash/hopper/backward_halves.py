@@ -14,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ...tile_ops import add_to_sums, finite, smem
 from ...tile_ops.registers import product_layout
-from ...tile_ops.waiting import wait_for
+from ...tile_ops.waiting import await_products
 from ...triton_tools.scoring import KernelScoring, probabilities, score_gradients
 from ..masks.ranges import Walk, is_ragged, masked, positions
 from ..operands import Queries
@@ -74,11 +74,11 @@ def _softmax_gradient(
     _, grad_out, lse, delta = tiles
     walk, first, ranges = mask
     lse = lse.load(gl.SliceLayout(0, pairs))
-    products = wait_for(1, [started[0]])
+    products = await_products(1, [started[0]])
     at = locate(products, scoring, place, first, True, TILING, HALF * _HALF)
     p = probabilities(products, lse[None, :], scoring, at)
     delta = delta.load(gl.SliceLayout(0, pairs))
-    grad_p, p = wait_for(0, [started[1], p])
+    grad_p, p = await_products(0, [started[1], p])
     grad_scores = score_gradients(p, grad_p, delta[None, :], products, scoring, at)
     if is_ragged(walk, first, TILING):
         own = _half_walk(walk, ranges, HALF, gl.SliceLayout(1, pairs))
@@ -130,9 +130,9 @@ def in_halves(
         if not TILING.split:
             exchanged.slice(0, _HALF).store(grad_scores)
         running = warpgroup_mma(grad_scores, q, upper_k, is_async=True)
-        upper_v, p = wait_for(1, [upper_v, p])
+        upper_v, p = await_products(1, [upper_v, p])
         started = _start_products(own, tiles, 1, TILING)
-        upper_k, grad_scores = wait_for(2, [running, grad_scores])
+        upper_k, grad_scores = await_products(2, [running, grad_scores])
         p, grad_scores, lower_v = _softmax_gradient(
             started, lower_v, tiles, mask, scoring, place, 1, TILING
         )
@@ -146,9 +146,9 @@ def in_halves(
             )
         running = warpgroup_mma(grad_scores, q, lower_k, is_async=True)
         if not TILING.split:
-            grad_q = wait_for(1, [grad_q])
+            grad_q = await_products(1, [grad_q])
             add_to_sums(queries.sums_ptr + first.to(tl.int64) * TILING.width, grad_q, TILING)
-        lower_v, p = wait_for(1, [lower_v, p])
-        lower_k, grad_scores = wait_for(0, [running, grad_scores])
+        lower_v, p = await_products(1, [lower_v, p])
+        lower_k, grad_scores = await_products(0, [running, grad_scores])
     smem.close_barriers(filled, TILING)
     return (_stacked(upper_k, lower_k),), _stacked(upper_v, lower_v)

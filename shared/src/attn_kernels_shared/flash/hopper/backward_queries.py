@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ...tile_ops import finite, smem
 from ...tile_ops.registers import product_layout
-from ...tile_ops.waiting import wait_for
+from ...tile_ops.waiting import await_products
 from ...triton_tools.scoring import KernelScoring, probabilities, score_gradients
 from ..masks import fetch_mask, needs_mask, zero_masked
 from ..masks.ranges import AnyWalk, position
@@ -61,10 +61,10 @@ def backward_queries(
         grad_p = smem.start_product((own_grad_out.index(zero),), (v,), pairs, TILING.values.dim)
         refill_keys(stages, keys, walk, step, ahead, TILING)
 
-        products = wait_for(1, [products])  # [queries, keys]
+        products = await_products(1, [products])  # [queries, keys]
         at = locate(products, scoring, place, first, False, TILING)
         p = probabilities(products, lse[:, None], scoring, at)
-        grad_p, p = wait_for(0, [grad_p, p])
+        grad_p, p = await_products(0, [grad_p, p])
         grad_scores = score_gradients(p, grad_p, delta[:, None], products, scoring, at)
         grad_scores = smem.as_operand(zero_masked(grad_scores.to(v.dtype), mask, TILING), totals[0])
         totals = pieces.finished(pieces.start_adding(grad_scores, k[0], totals), grad_scores)

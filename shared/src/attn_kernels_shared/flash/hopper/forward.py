@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ...tile_ops import along, smem
 from ...tile_ops.registers import product_layout
-from ...tile_ops.waiting import wait_for
+from ...tile_ops.waiting import await_products
 from ...triton_tools.scoring import KernelScoring
 from .. import fp8
 from ..masks import fetch_mask
@@ -40,7 +40,7 @@ def forward(
     scoring: KernelScoring,
     place: Place,
     TILING: tl.constexpr,
-    rounding: tl.tuple = (),
+    rounding: tl.tuple,  # in FP8, from `round_queries`
 ) -> tl.tuple:
     total, row_max, sums = softmax  # [queries, value width], [queries], [queries, 4]
     pairs: tl.constexpr = product_layout(TILING.step, TILING.warps)
@@ -73,7 +73,7 @@ def forward(
         refill_keys(stages, keys, walk, step, ahead, TILING)
         if TILING.gathered:
             coming = source_of(walk, step + TILING.stages, TILING)
-        products = gl.convert_layout(wait_for(0, [products]), pairs)  # [queries, keys]
+        products = gl.convert_layout(await_products(0, [products]), pairs)  # [queries, keys]
 
         p, decay, row_max = weights(products, row_max, own, scoring, place, first, mask, TILING)
         if TILING.fp8:

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from ...tile_ops import smem
 from ...tile_ops.registers import along, beside, halves, product_layout
-from ...tile_ops.waiting import wait_for
+from ...tile_ops.waiting import await_products
 
 
 @gluon.jit
@@ -64,7 +64,7 @@ def start_adding(a: tl.tensor, b: gl.shared_memory_descriptor, totals: tl.tuple)
 @gluon.jit
 def finished(running: tl.tuple, a: tl.tensor, LATER: tl.constexpr = 0) -> tl.tuple:
     """Wait for `start_adding`, but not for the `LATER` products that were started after it."""
-    done = wait_for(LATER, running + (a,))  # noqa: RUF005 (Triton 3.6 cannot unpack)
+    done = await_products(LATER, running + (a,))  # noqa: RUF005 (Triton 3.6 cannot unpack)
     return (done[0], done[1]) if len(running) > 1 else (done[0],)
 
 
@@ -91,6 +91,6 @@ def add_fp8(
     for i in gl.static_range(len(totals)):
         columns = b.slice(i * SIZE, SIZE, 0).permute([1, 0])
         part = warpgroup_mma(a, columns, unset, use_acc=False, is_async=True)
-        part = wait_for(0, [part])
+        part = await_products(0, [part])
         results += (totals[i] * decay[:, None] + gl.convert_layout(part, totals[i].type.layout),)
     return results
