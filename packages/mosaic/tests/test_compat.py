@@ -57,6 +57,31 @@ def test_ragged_tiles_follow_the_formula(device, dtype):
     assert_op_accurate(op, partial(by_formula, of_k, of_q, chosen), named, grad_out)
 
 
+@pytest.mark.interpreted
+def test_ragged_tiles_without_a_gate_ignore_their_paddings_gradient(device, dtype):
+    (*inputs, gate), grad_out, (of_k, of_q) = make(dtype, device, of_k=(64, 9))
+
+    def op(q, k, v, gate=None):
+        return video_sparse_attn(q, k, v, of_k, of_q, 1, 64, gate)
+
+    expected = output_and_gradients(partial(op, gate=gate.new_ones(())), inputs, grad_out)
+    results = output_and_gradients(op, inputs, grad_out.where(real(of_q), torch.nan))
+    assert_same_but_for_rounding(results, expected)
+
+
+@pytest.mark.gpu
+def test_it_compiles_whole():
+    inputs, grad_out, lengths = make(torch.bfloat16, "cuda")
+
+    def op(q, k, v, gate):
+        return video_sparse_attn(q, k, v, *lengths, 2, 64, gate)
+
+    compiled = torch.compile(op, fullgraph=True, backend="aot_eager")
+    assert_same_but_for_rounding(
+        *(output_and_gradients(f, inputs, grad_out) for f in (compiled, op))
+    )
+
+
 def test_the_defaults_and_what_it_refuses():
     (q, k, v, gate), _, (of_k, of_q) = make(torch.float32, "cpu")
     expected = video_sparse_attn(q, k, v, of_k, of_q, 2, 4, gate.new_ones(()))
@@ -76,6 +101,7 @@ def test_against_fastvideo():
     theirs = pytest.importorskip("fastvideo_kernel").video_sparse_attn
     lengths = 64, 48, 64, 9
     inputs, grad_out, (of_k, of_q) = make(torch.bfloat16, "cuda", lengths, lengths)
+    inputs, grad_out = [x[:1] for x in inputs], grad_out[:1]  # its Hopper kernel takes no batch
 
     def results(op):
         def call(q, k, v, gate):

@@ -45,6 +45,7 @@ def launch_in_an_order(tokens, heads, dim, block_size):
     _, *saved = kernels.mixed_forward(q, k, v, weights, *options)
     kernels.mixed_backward(grad_out, q, k, v, weights, saved, 256, block_size, *options[-3:])
     kernels.pool(q, block_size, keep, order)
+    kernels.blend(q, k, v[:, :1], keep)
     q, grad_out, orders = q[:, :9], grad_out[:, :9], Orders(order[:9], order)
     indices = torch.zeros(1, 1, heads, 40, dtype=torch.int32)
     results = kernels.forward(q, k, v, indices, block_size, SCORING, None, orders)
@@ -79,7 +80,7 @@ def test_every_card_fits_every_kernel(arch, dim):
         (launch_mixture, 64, 128),
         (launch_in_an_order, 128, 64),
         (launch_in_an_order, 128, 128),
-        *[(launch_selected, 64, size) for size in (48, 96)],  # tiles of 16 and of 32
+        *[(launch_selected, dim, 3 * tile) for dim, tile in tables.HOPPER_NARROW],
         *[(launch_selected, dim, size) for dim, size in tables.HOPPER],
     ],
 )

@@ -218,7 +218,7 @@ def test_ragged_lists_rise_whatever_the_indices_order(kernel_device):
 def test_ragged_lists_are_cut_into_stretches_of_queries(kernel_device):
     from mosaic_kernels.kernels.invert import invert
 
-    chosen = torch.rand(500, 12, device=kernel_device) < 0.2
+    chosen = torch.rand(700, 12, device=kernel_device) < 0.7
     chosen[:, 3], chosen[:, 5] = True, False
     lists = torch.arange(12, device=kernel_device).where(chosen, -1).int()[None, :, None]
     _, ((table,),), parts = invert(lists, 12, 3)

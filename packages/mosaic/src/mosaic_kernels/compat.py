@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from . import library
+from . import library, reference
 from ._shared import checks
-from ._shared.layers import without_padding
-from ._shared.runtime.dispatch import send
+from ._shared.runtime.dispatch import runs_triton, send
+from ._shared.tangents import refuse_tangents
 from .ops import attn_topk, block_means, check_block_size, mosaic_sparse_attn
 
 
@@ -40,7 +40,8 @@ def _as_gate(weight: Tensor, q: Tensor) -> Tensor:
         raise ValueError(
             f"compress_attn_weight must broadcast to {list(shape)}, got {list(weight.shape)}"
         )
-    return weight.expand(shape).transpose(1, 2)
+    refuse_tangents(compress_attn_weight=weight)
+    return weight.to(q.dtype).expand(shape).transpose(1, 2)
 
 
 def video_sparse_attn(
@@ -87,7 +88,8 @@ def video_sparse_attn(
     tiles, filled = mean_k.shape[1], keys[:, ::size]
 
     chosen = attn_topk(mean_q, mean_k, min(topk, tiles), head_grouping="gqa", attention_mask=filled)
-    selected = mosaic_sparse_attn(without_padding(q, queries), k, v, chosen, size, key_mask=keys)
+    blend = library.blend if runs_triton(q) else reference.blend
+    selected = mosaic_sparse_attn(blend(q, None, None, queries), k, v, chosen, size, key_mask=keys)
 
     # The means attend to each other in blocks of 64, all of which are listed.
     every = torch.arange((tiles + 63) // 64, dtype=torch.int32, device=q.device)
@@ -95,10 +97,5 @@ def video_sparse_attn(
     means = (x.to(q.dtype) for x in (mean_q, mean_k, mean_v))
     compressed, *_ = library.forward(*means, every, 64, q.shape[3] ** -0.5, None, filled, size)
 
-    out, compressed = selected.unflatten(1, (-1, size)), compressed[:, :, None]
-    if compress_attn_weight is None:
-        out = out + compressed
-    else:
-        gate = without_padding(_as_gate(compress_attn_weight, q), queries)
-        out = out.addcmul(gate.unflatten(1, (-1, size)), compressed)
-    return without_padding(out.flatten(1, 2), queries).transpose(1, 2)
+    gate = None if compress_attn_weight is None else _as_gate(compress_attn_weight, q)
+    return blend(selected, gate, compressed, queries).transpose(1, 2)

@@ -31,6 +31,15 @@ def pool(x: Tensor, block_size: int, keep: Tensor | None, order: Tensor | None) 
 
 
 @operator()
+def blend(x: Tensor | None, weight: Tensor | None, rows: Tensor | None, keep: Tensor) -> Tensor:
+    """`reference.blend`, on the kernel alone. All three have one dtype."""
+    from . import kernels
+
+    with running_on(keep):
+        return kernels.blend(x, weight, rows, keep)
+
+
+@operator()
 def topk(q: Tensor, k: Tensor, block_count: int, gqa: bool, keep: Tensor | None = None) -> Tensor:
     """See `reference.topk`."""
     with running_on(q):
@@ -154,6 +163,12 @@ def _pool_shape(x: Tensor, block_size: int, *others: Any) -> Tensor:
     return x.new_empty(x.shape[0], blocks, *x.shape[2:], dtype=precise_dtype(x.dtype))
 
 
+@blend.register_fake
+def _blend_shape(x: Any, weight: Tensor | None, rows: Tensor | None, keep: Tensor) -> Tensor:
+    like = x if rows is None else rows
+    return like.new_empty(*keep.shape, *like.shape[2:])
+
+
 @topk.register_fake
 def _topk_shape(q: Tensor, k: Tensor, block_count: int, *others: Any) -> Tensor:
     return k.new_empty(*q.shape[:2], k.shape[2], block_count, dtype=torch.int32)
@@ -199,6 +214,22 @@ def _differentiate_pool(ctx: Any, grad: Tensor) -> Any:
     return [reference.unpool(grad, like, ctx.block_size, keep, order)]
 
 
+def _save_blend(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[1:])
+
+
+def _differentiate_blend(ctx: Any, grad: Tensor) -> Any:
+    refuse_tangents(grad=grad)
+    (weight, rows, keep), wanted = ctx.saved_tensors, ctx.needs_input_grad
+    grad_x = blend(grad, None, None, keep) if wanted[0] else None
+    grad_weight, grad_rows = blend(None, grad, rows, keep) if wanted[1] else None, None
+    if wanted[2]:
+        size = keep.shape[1] // rows.shape[1]
+        means = pool(grad if weight is None else grad * weight, size, keep, None)
+        grad_rows = means * reference.block_lengths(keep, size)[..., None, None]
+    return grad_x, grad_weight, grad_rows
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     q, k, v, block_indices, *ctx.options, keep, ctx.spacing, order, key_order, ctx.fp8 = inputs
     out, lse, lists = output
@@ -239,6 +270,7 @@ def _differentiate_mixed(ctx: Any, grad_out: Tensor | None, *unused: None) -> An
     return mixed_backward(grad_out, q, k, v, weights, saved, *ctx.options, keep, order)
 
 
+blend.register_autograd(_differentiate_blend, setup_context=_save_blend)
 pool.register_autograd(_differentiate_pool, setup_context=_save_pool)
 forward.register_autograd(_differentiate, setup_context=_save)
 mixed_forward.register_autograd(_differentiate_mixed, setup_context=_save_mixed)

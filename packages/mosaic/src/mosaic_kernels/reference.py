@@ -6,6 +6,7 @@ results of `dense_attn` in memory linear in T, a few blocks of queries at a time
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -99,6 +100,18 @@ def unpool(
     rows = F.pad(grad.flatten(0, 1), (0, 0, 0, 0, 1, 0))  # padding reads a first row of zeros
     chosen = rows.index_select(0, ((1 + first + place // block_size) * keep).flatten())
     return chosen.unflatten(0, keep.shape)
+
+
+def blend(x: Tensor | None, weight: Tensor | None, rows: Tensor | None, keep: Tensor) -> Tensor:
+    """x + weight·rows as `[B,T,H,D]`, zero in padding. Each whole block has one of the `rows`.
+
+    Any of the three may be None, but a weight needs rows.
+    """
+    total: Any = 0 if x is None else x
+    if rows is not None:
+        spread = rows.repeat_interleave(keep.shape[1] // max(rows.shape[1], 1), 1)
+        total = total + (spread if weight is None else without_padding(weight, keep) * spread)
+    return without_padding(total, keep)
 
 
 def block_scores(q: Tensor, k: Tensor, gqa: bool) -> Tensor:

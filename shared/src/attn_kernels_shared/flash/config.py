@@ -20,10 +20,12 @@ HOPPER = {
     ),
     (128, 128): (
         Tiling(rows=128, step=64, warps=8, stages=2, max_registers=128, gluon=True),
-        Tiling(rows=128, step=64, warps=8, stages=2, gluon=True),
+        Tiling(rows=128, step=64, warps=8, stages=3, gluon=True),
     ),
     (128, 64): (
-        Tiling(rows=64, step=64, warps=4, stages=2, gluon=True),
+        Tiling(
+            rows=64, step=64, warps=4, stages=2, max_registers=168, q_in_registers=True, gluon=True
+        ),
         Tiling(rows=64, step=64, warps=4, stages=2, gluon=True),
     ),
     (256, 128): (
@@ -48,16 +50,32 @@ HOPPER_QUERIES = {
 
 # The same keys, for the forward in FP8.
 HOPPER_FP8 = {
-    (64, 128): Tiling(rows=128, step=64, warps=8, stages=3, max_registers=128, gluon=True),
-    (64, 64): Tiling(rows=64, step=64, warps=4, stages=3, max_registers=128, gluon=True),
-    (128, 128): Tiling(
-        rows=64, step=128, warps=4, stages=2, max_registers=168, halved=True, gluon=True
+    (64, 128): Tiling(rows=64, step=128, warps=4, stages=2, max_registers=128, gluon=True),
+    (64, 64): Tiling(rows=64, step=64, warps=4, stages=2, max_registers=96, gluon=True),
+    (128, 128): Tiling(rows=64, step=128, warps=4, stages=2, max_registers=168, gluon=True),
+    (128, 64): Tiling(rows=64, step=64, warps=4, stages=2, max_registers=128, gluon=True),
+    (256, 128): Tiling(rows=128, step=128, warps=8, stages=2, gluon=True),
+    (256, 64): Tiling(rows=64, step=64, warps=4, stages=2, gluon=True),
+}
+
+# The same keys, for blocks that are too small for Hopper's own products: (forward, backward).
+HOPPER_NARROW = {
+    (64, 32): (
+        Tiling(rows=32, step=32, warps=1, stages=2),
+        Tiling(rows=32, step=32, warps=2, stages=3),
     ),
-    (128, 64): Tiling(
-        rows=64, step=64, warps=4, stages=2, max_registers=128, halved=True, gluon=True
+    (128, 32): (
+        Tiling(rows=32, step=32, warps=2, stages=3),
+        Tiling(rows=32, step=32, warps=2, stages=2),
     ),
-    (256, 128): Tiling(rows=128, step=128, warps=8, stages=2, halved=True, gluon=True),
-    (256, 64): Tiling(rows=64, step=64, warps=4, stages=2, halved=True, gluon=True),
+    (256, 32): (
+        Tiling(rows=32, step=32, warps=4, stages=2),
+        Tiling(rows=32, step=32, warps=4, stages=2),
+    ),
+    **{
+        (width, 16): tuple(Tiling(rows=16, step=16, warps=n, stages=2) for n in (1, 2))
+        for width in (64, 128, 256)
+    },
 }
 
 # By tile width, for everything else. These are chosen to fit 99 KiB, and are not tuned.
@@ -72,9 +90,11 @@ PORTABLE = {
 def _tilings(arch: int, dim: int, block_size: int | None) -> list[Tiling]:
     width, tile = padded_dim(dim), largest_tile(block_size)
     tilings = []
-    chosen = *PORTABLE[width], *PORTABLE[width][::-1]
+    chosen: tuple[Tiling, ...] = *PORTABLE[width], *PORTABLE[width][::-1]
     if arch == 90 and tile >= 64:
         chosen = *HOPPER[width, tile], HOPPER_QUERIES[width, tile], HOPPER_FP8[width, tile]
+    elif arch == 90:
+        chosen = *HOPPER_NARROW[width, tile], *chosen[2:]
     for tiling in chosen:
         rows, step = min(tiling.rows, tile), min(tiling.step, tile)
         sizes = replace(tiling, dim=dim, width=width, block_size=block_size or rows)

@@ -48,7 +48,8 @@ def attend(
     if TILING.tail_dim == 0:
         q = (q,)
     if TILING.gluon:
-        q = [smem.buffer_of(part) for part in q]
+        if not TILING.q_in_registers:
+            q = [smem.buffer_of(part) for part in q]
         smem.fence()
         softmax = forward(softmax, q, stages, keys, walk, scoring, place, TILING, rounding)
     else:

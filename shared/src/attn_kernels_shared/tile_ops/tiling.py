@@ -32,8 +32,8 @@ class Tiling:
     padding_mask: bool = False  # whether it is a `PaddingMaskWalk`
     split: bool = False  # whether the backward is two kernels, so that neither needs atomic adds
     fp8: bool = False  # whether the forward's products are in e4m3
-    halved: bool = False  # whether it then weights half of v's channels at a time
-    variant: int = 0
+    q_in_registers: bool = False  # in the forward, which leaves shared memory to one more program
+    early: bool = False
     descending: bool = False  # whether a run goes from its last tile to its first
 
     def _for(self, dim: int) -> "Tiling":

@@ -5,15 +5,11 @@ then take their exponentials at the same time, while the tensor cores idle. The 
 of their own wherever shared memory is reused, so they wait in PTX.
 """
 
-import os
 from typing import Any
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
-
-STOCK = tl.constexpr(os.environ.get("WAIT") == "stock")
 
 
 @gluon.constexpr_function
@@ -39,9 +35,6 @@ def _from_here_on(x: tl.tensor) -> tl.tensor:
 @gluon.jit
 def await_products(PENDING: tl.constexpr, tiles: tl.tuple) -> tl.tuple:
     """Wait for all but the last `PENDING` products. Return their results and operands, `tiles`."""
-    if STOCK:
-        return warpgroup_mma_wait(PENDING, tiles)
-    else:
-        gl.inline_asm_elementwise(_wait_code(PENDING), "=r", [], tl.int32, False, 1)
-        ready = [_from_here_on(x) for x in tiles]
-        return ready[0] if len(tiles) == 1 else ready
+    gl.inline_asm_elementwise(_wait_code(PENDING), "=r", [], tl.int32, False, 1)
+    ready = [_from_here_on(x) for x in tiles]
+    return ready[0] if len(tiles) == 1 else ready

@@ -35,7 +35,8 @@ def backward_kernel(
     statistics_desc: tl.tensor_descriptor,
     blocks: tl.tuple,  # which queries count. Either pointer may be None
     sums_ptr: tl.tensor,
-    grads: tl.tuple,  # the views of grad_k and grad_v and their order, or nothing
+    grads: tl.tuple,  # the views of grad_k and grad_v, or nothing
+    order_ptr: tl.tensor,  # of their tokens
     batches: tl.int32,
     tokens: tl.int32,
     key_tokens: tl.int32,
@@ -100,18 +101,16 @@ def backward_kernel(
             grad_k, grad_v = flash.differentiate(
                 keys, values, grad_k, grad_v, queries, choosers, scoring, place, TILING
             )
-    if len(grads) > 0:  # noqa: SIM102 (the outer condition is decided when compiling)
-        if is_whole(blocks[0], inverse_length, batch * kv_heads + kv_head, block):
-            token = first + tile_ops.rows(TILING)
-            valid = token < key_tokens
-            token = stored_at(grads[2], token, valid)
-            grad_k *= scoring.scale
-            tile_ops.store(row_pointers(grads[0], batch, token, kv_head), valid, grad_k, TILING)
-            tile_ops.store(row_pointers(grads[1], batch, token, kv_head), valid, grad_v, TILING)
-            return
-    sums_ptr += (heads + kv_head) * head_size + first.to(tl.int64) * TILING.width
-    tile_ops.add_to_sums(sums_ptr, grad_k, TILING)
-    tile_ops.add_to_sums(sums_ptr + kv_heads * head_size, grad_v, TILING)
+    if len(grads) > 0 and is_whole(blocks[0], inverse_length, batch * kv_heads + kv_head, block):
+        token = first + tile_ops.rows(TILING)
+        valid, token = token < key_tokens, stored_at(order_ptr, token, token < key_tokens)
+        k_ptrs = row_pointers(grads[0], batch, token, kv_head)
+        tile_ops.store(k_ptrs, valid, grad_k * scoring.scale, TILING)
+        tile_ops.store(row_pointers(grads[1], batch, token, kv_head), valid, grad_v, TILING)
+    else:
+        sums_ptr += (heads + kv_head) * head_size + first.to(tl.int64) * TILING.width
+        tile_ops.add_to_sums(sums_ptr, grad_k, TILING)
+        tile_ops.add_to_sums(sums_ptr + kv_heads * head_size, grad_v, TILING)
 
 
 def accumulate(
@@ -147,7 +146,8 @@ def accumulate(
         statistics_desc=tile_ops.describe_statistics(statistics, tiling),
         blocks=(tables, padding),
         sums_ptr=sums,
-        grads=(view(grads[0]), view(grads[1]), grads[2]) if grads else (),
+        grads=(view(grads[0]), view(grads[1])) if grads else (),
+        order_ptr=grads[2] if grads else None,
         batches=batch,
         tokens=tokens,
         key_tokens=k.shape[1],

@@ -5,7 +5,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from .._shared.layers import without_padding
 from .._shared.runtime.sizes import ceil_div
 from .._shared.scoring import Scoring
 from .._shared.triton_tools.addressing import addressable
@@ -13,6 +12,7 @@ from ..grids import AS_GIVEN, Orders, arranged
 from . import config
 from .attention_backward import accumulate
 from .attention_forward import attend
+from .blend import blend
 from .gradients import write_gradients
 from .invert import Inverse, invert
 from .lists import distinct_blocks
@@ -33,10 +33,9 @@ def forward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Launch the forward pass. See `reference.forward`."""
     out, lse = q.new_empty(q.shape), q.new_empty(q.shape[:3], dtype=torch.float32)
-    v = without_padding(v, keep)  # a masked key's score is replaced, but its value is multiplied
-    if fp8:
-        k = without_padding(k, keep)
-    else:
+    if keep is not None:  # a masked key's score is replaced, but its value is multiplied
+        k, v = blend(k, None, None, keep) if fp8 else k, blend(v, None, None, keep)
+    if not fp8:
         k, v = arranged(k, orders.keys), arranged(v, orders.keys)
     (q, k, v), keep, order = (
         map(addressable, (q, k, v)),

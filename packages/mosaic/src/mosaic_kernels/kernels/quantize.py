@@ -1,6 +1,6 @@
 """Round k and v to e4m3, in the order of their blocks and the layout that `flash.fp8` describes.
 
-One program owns a tile of one KV head.
+One program owns a tile of one KV head's keys, or of its values.
 """
 
 from typing import NamedTuple
@@ -57,14 +57,15 @@ def quantize_kernel(
     own, token = group * tiles + tile, tile * TILING.step + tl.arange(0, TILING.step)
     valid = token < tokens
     token = stored_at(order_ptr, token, valid)
-    keys = load_rows(row_pointers(k, batch, token, head), valid, TILING.dim)  # [step, width]
-    values = load_rows(row_pointers(v, batch, token, head), valid, TILING.dim)
-    mean = tl.load(results.mean + group * TILING.dim + channel, channel < TILING.dim, 0.0)
-    keys = tl.where(valid[:, None], keys - mean[None, :], 0.0)
-    _store(keys, results.k + own * SIZE, results.scales + 2 * own)
-    _store(
-        fp8.shuffled(values.T).to(tl.float32), results.v + own * SIZE, results.scales + 2 * own + 1
-    )
+    if tl.program_id(1) == 0:
+        keys = load_rows(row_pointers(k, batch, token, head), valid, TILING.dim)  # [step, width]
+        mean = tl.load(results.mean + group * TILING.dim + channel, channel < TILING.dim, 0.0)
+        centred = tl.where(valid[:, None], keys - mean[None, :], 0.0)
+        _store(centred, results.k + own * SIZE, results.scales + 2 * own)
+    else:
+        values = load_rows(row_pointers(v, batch, token, head), valid, TILING.dim)
+        by_channel = fp8.shuffled(values.T).to(tl.float32)
+        _store(by_channel, results.v + own * SIZE, results.scales + 2 * own + 1)
 
 
 def quantize(
@@ -83,7 +84,7 @@ def quantize(
         k.new_empty(batch, kv_heads, tiles, 2, dtype=torch.float32),
         key_mean(k, keep).contiguous(),
     )
-    quantize_kernel[(batch * tiles * kv_heads,)](
+    quantize_kernel[(batch * tiles * kv_heads, 2)](
         k=view(k),
         v=view(v),
         order_ptr=order,

@@ -1,8 +1,8 @@
 """Score every pair of blocks, then pick each row's best.
 
 Scores are written as integers that sort alike. One warp then owns a row, and runs a tournament:
-each lane holds the leader of every 32nd block. When a leader is picked, the whole warp rereads that
-lane's blocks for its successor. This works for any N and any count.
+each lane holds the leader of a run of blocks. When a leader is picked, the whole warp rereads that
+run for its successor. This works for any N and any count.
 """
 
 import torch
@@ -37,22 +37,20 @@ def score_kernel(
     kv_heads: tl.tensor,
     ratio: tl.tensor,
     gqa: tl.tensor,
-    ROWS: tl.constexpr,
     TILE: tl.constexpr,
-    CHANNELS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    program, row_tiles, tiles = tl.program_id(0), tl.cdiv(rows, ROWS), tl.cdiv(blocks, TILE)
+    program, row_tiles, tiles = tl.program_id(0), tl.cdiv(rows, TILE), tl.cdiv(blocks, TILE)
     group = program // tiles // row_tiles
     batch, kv_head = group // kv_heads, group % kv_heads
-    block = program // tiles % row_tiles * ROWS + tl.arange(0, ROWS)
+    block = program // tiles % row_tiles * TILE + tl.arange(0, TILE)
     other = program % tiles * TILE + tl.arange(0, TILE)
-    scores = tl.zeros([ROWS, TILE], tl.float32)  # the sum, which ranks as the mean does
-    parts: tl.constexpr = (DIM + CHANNELS - 1) // CHANNELS
+    scores = tl.zeros([TILE, TILE], tl.float32)  # the sum, which ranks as the mean does
+    parts: tl.constexpr = (DIM + TILE - 1) // TILE
     for item in range(ratio * parts):
-        member, channel = item // parts, item % parts * CHANNELS + tl.arange(0, CHANNELS)[None, :]
+        member, channel = item // parts, item % parts * TILE + tl.arange(0, TILE)[None, :]
         head = tl.where(gqa != 0, kv_head * ratio + member, member * kv_heads + kv_head)
-        q_ptrs = row_pointers(q, batch, block, head)[:, None] + channel  # [ROWS, CHANNELS]
+        q_ptrs = row_pointers(q, batch, block, head)[:, None] + channel  # [TILE, TILE]
         k_ptrs = row_pointers(k, batch, other, head // ratio)[:, None] + channel
         queries = tl.load(q_ptrs, (block < rows)[:, None] & (channel < DIM), 0.0)
         keys = tl.load(k_ptrs, (other < blocks)[:, None] & (channel < DIM), 0.0)
@@ -80,34 +78,37 @@ def pick_kernel(
 ) -> None:
     row, lane = tl.program_id(0).to(tl.int64), tl.arange(0, _LANES)
     scores_ptr += row * blocks
-    leader_score, leader = tl.full([_LANES], _WORST, tl.int32), lane
-    for first in tl.range(0, blocks, _LANES, loop_unroll_factor=4):
-        score = tl.load(scores_ptr + first + lane, first + lane < blocks, _WORST)
-        leader = tl.where(score > leader_score, first + lane, leader)
+    leader_score, leader, run = tl.full([_LANES], _WORST, tl.int32), lane, tl.cdiv(blocks, _LANES)
+    for place in tl.range(run, loop_unroll_factor=4):
+        own = lane * run + place
+        score = tl.load(scores_ptr + own, own < blocks, _WORST)
+        leader = tl.where(score > leader_score, own, leader)
         leader_score = tl.maximum(score, leader_score)
 
     for slot in range(block_count):
         picked_score, pick = _best(leader_score, leader)
         tl.store(lists_ptr + row * block_count + slot, tl.where(picked_score == _WORST, -1, pick))
         next_score, next_block = tl.full([_LANES], _WORST, tl.int32), lane
-        for first in range(pick % _LANES, blocks, _LANES * _LANES):
-            block = first + lane * _LANES
-            score = tl.load(scores_ptr + block, block < blocks, _WORST)
+        owner = pick // run
+        end = tl.minimum((owner + 1) * run, blocks)
+        for first in range(owner * run, end, _LANES):
+            block = first + lane
+            score = tl.load(scores_ptr + block, block < end, _WORST)
             unpicked = (score < picked_score) | (score == picked_score) & (block > pick)
             better = unpicked & (score > next_score)
             next_score = tl.where(better, score, next_score)
             next_block = tl.where(better, block, next_block)
         successor_score, successor = _best(next_score, next_block)
-        leader_score = tl.where(lane == pick % _LANES, successor_score, leader_score)
-        leader = tl.where(lane == pick % _LANES, successor, leader)
+        leader_score = tl.where(lane == owner, successor_score, leader_score)
+        leader = tl.where(lane == owner, successor, leader)
 
 
 def select(q: Tensor, k: Tensor, lists: Tensor, gqa: bool, keep: Tensor | None = None) -> Tensor:
     """Fill and return `lists` `[B,N,Hkv,n]`, from addressable pooled q and k."""
     (batch, blocks, kv_heads, dim), rows = k.shape, q.shape[1]
     scores = lists.new_empty(batch, rows, kv_heads, blocks)
-    own, tile, channels, warps, stages = config.SCORE
-    score_kernel[(batch * kv_heads * ceil_div(rows, own) * ceil_div(blocks, tile),)](
+    tile = config.SCORE_TILE
+    score_kernel[(batch * kv_heads * ceil_div(rows, tile) * ceil_div(blocks, tile),)](
         q=view(q),
         k=view(k),
         keep_ptr=None if keep is None else keep.contiguous(),
@@ -117,12 +118,9 @@ def select(q: Tensor, k: Tensor, lists: Tensor, gqa: bool, keep: Tensor | None =
         kv_heads=kv_heads,
         ratio=q.shape[2] // kv_heads,
         gqa=int(gqa),
-        ROWS=own,
         TILE=tile,
-        CHANNELS=channels,
         DIM=dim,
-        num_warps=warps,
-        num_stages=stages,
+        num_stages=1,
         enable_fp_fusion=True,
     )
     pick_kernel[(batch * rows * kv_heads,)](

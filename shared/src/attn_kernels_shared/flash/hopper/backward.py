@@ -83,10 +83,7 @@ def backward(
         grad_p = smem.start_product((own_v.index(zero),), (grad_out,), pairs, TILING.values.dim)
         refill_queries(stages, queries, walk, step, ahead, TILING)
         coming = positions(walk, step + 1, TILING)
-        if TILING.variant & 2:
-            products = await_products(1, [products])
-        else:
-            products, grad_p = await_products(0, [products, grad_p])
+        products, grad_p = await_products(0, [products, grad_p])
         lse = all_lse.index(stage).load(columns)
         if not TILING.bit_mask:
             delta = all_delta.index(stage).load(columns)
@@ -94,8 +91,6 @@ def backward(
         p = keys_probabilities(products, lse, scoring, at, mask, TILING)
         if TILING.bit_mask:  # not earlier, since the mask's words take its registers
             delta = all_delta.index(stage).load(columns)
-        if TILING.variant & 2:
-            grad_p, p = await_products(0, [grad_p, p])
         grad_scores = score_gradients(p, grad_p, delta[None, :], products, scoring, at)
         p, grad_scores = masked_gradients(p, grad_scores, mask, v.dtype, TILING)
 
@@ -116,17 +111,6 @@ def backward(
                 grad_k = running, warpgroup_mma(grad_scores, q[1], grad_k[1])
             else:
                 grad_k = (running,)
-        elif TILING.groups > 1:
-            p_exchange.index(zero).store(p.to(v.dtype))
-            exchanged.store(grad_scores.to(v.dtype))
-            smem.fence()
-            grad_q = _start_grad_q(exchanged, keys[0], TILING)
-            grad_v = warpgroup_mma(p_exchange.index(zero), grad_out, grad_v, is_async=True)
-            running = warpgroup_mma(exchanged, q[0], grad_k[0], is_async=True)
-            grad_q = await_products(2, [grad_q])
-            add_to_sums(queries.sums_ptr + row * TILING.width, grad_q, TILING)
-            running, grad_v = await_products(0, [running, grad_v])
-            grad_k = (running,)
         elif STAGED:  # the tail goes first, so that p is freed before the rest needs registers
             staging.wait()
             p = smem.as_operand(p.to(v.dtype), grad_v)
@@ -145,16 +129,23 @@ def backward(
             staging.add(queries.sums_ptr + row * TILING.width, grad_q, staged, TILING)
             grad_k = await_products(0, [running, running_tail])
         else:
-            p = smem.as_operand(p.to(v.dtype), grad_v)
-            grad_v = warpgroup_mma(p, grad_out, grad_v, is_async=True)
-            grad_scores = smem.as_operand(grad_scores.to(v.dtype), grad_k[0])
+            p, grad_scores = p.to(v.dtype), grad_scores.to(v.dtype)
+            if TILING.groups > 1:
+                p_exchange.index(zero).store(p)
+                operands = p_exchange.index(zero), exchanged
+            else:
+                operands = smem.as_operand(p, grad_v), smem.as_operand(grad_scores, grad_k[0])
+            if TILING.early:
+                grad_v = warpgroup_mma(operands[0], grad_out, grad_v, is_async=True)
             exchanged.store(grad_scores)
             smem.fence()
             grad_q = _start_grad_q(exchanged, keys[0], TILING)
-            running = warpgroup_mma(grad_scores, q[0], grad_k[0], is_async=True)
-            grad_q, grad_v, p = await_products(1, [grad_q, grad_v, p])
+            if not TILING.early:
+                grad_v = warpgroup_mma(operands[0], grad_out, grad_v, is_async=True)
+            running = warpgroup_mma(operands[1], q[0], grad_k[0], is_async=True)
+            grad_q = await_products(1 if TILING.early else 2, [grad_q])
             add_to_sums(queries.sums_ptr + row * TILING.width, grad_q, TILING)
-            running, grad_scores = await_products(0, [running, grad_scores])
+            running, grad_v = await_products(0, [running, grad_v])
             grad_k = (running,)
     if STAGED:
         staging.wait()

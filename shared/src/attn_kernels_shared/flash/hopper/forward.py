@@ -5,6 +5,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
     mbarrier,
+    warpgroup_mma,
 )
 
 from ...tile_ops import along, smem
@@ -48,7 +49,12 @@ def forward(
     VALUES: tl.constexpr = TILING.values
     sum_rows: tl.constexpr = gl.SliceLayout(1, sums.type.layout)
     all_k, all_v, filled = stages
-    queries, totals = [buffer.index(0) for buffer in q], pieces.cut(total, VALUES)
+    totals = pieces.cut(total, VALUES)
+    if TILING.q_in_registers:
+        unset = gl.full([TILING.rows, TILING.step], 0, tl.float32, pairs)
+        queries = smem.as_operand(q[0], unset)
+    else:
+        queries = [buffer.index(0) for buffer in q]
     if TILING.gathered:  # a list is read a step early, or its latency would delay the copy
         coming = source_of(walk, TILING.stages - 1, TILING)
     unit = 1.0  # in FP8, the totals are kept in the scale of the latest tile of v
@@ -69,7 +75,11 @@ def forward(
                 k[0].store(new_k)
                 v.store(new_v)
                 smem.fence()
-        products = smem.start_product(queries, k, summed, 0 if TILING.fp8 else TILING.dim)
+        if TILING.q_in_registers:
+            columns = k[0].permute([1, 0])
+            products = warpgroup_mma(queries, columns, unset, use_acc=False, is_async=True)
+        else:
+            products = smem.start_product(queries, k, summed, 0 if TILING.fp8 else TILING.dim)
         refill_keys(stages, keys, walk, step, ahead, TILING)
         if TILING.gathered:
             coming = source_of(walk, step + TILING.stages, TILING)

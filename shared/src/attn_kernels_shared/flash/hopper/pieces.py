@@ -30,7 +30,7 @@ def cut(total: tl.tensor, TILING: tl.constexpr) -> tl.tuple:
     """An accumulator's pieces. The second must start at a multiple of the swizzle's 64 channels."""
     SIZES: tl.constexpr = smem.piece_sizes(TILING.dim, TILING.width)
     if TILING.fp8:  # `add_fp8` needs registers for a piece twice
-        return halves(total, TILING) if TILING.halved else (total,)
+        return halves(total, TILING) if TILING.width > 64 else (total,)
     elif len(SIZES) > 1 and TILING.width > 64 and TILING.groups == 1:
         left, right = halves(total, TILING)
         return left, _resized(right, SIZES[1], TILING)

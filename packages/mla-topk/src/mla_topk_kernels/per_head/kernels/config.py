@@ -19,7 +19,7 @@ _ENOUGH_PROGRAMS = 128  # to fill a GPU
 HOPPER = {
     256: (
         Tiling(rows=128, step=64, warps=8, stages=2, max_registers=128, gluon=True),
-        Tiling(rows=128, step=64, warps=8, stages=2, gluon=True),
+        Tiling(rows=128, step=64, warps=8, stages=3, gluon=True),
         Tiling(rows=128, step=128, warps=8, stages=2, gluon=True),
     ),
     320: (
