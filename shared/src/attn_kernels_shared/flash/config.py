@@ -23,13 +23,11 @@ HOPPER = {
         Tiling(rows=128, step=64, warps=8, stages=3, gluon=True),
     ),
     (128, 64): (
-        Tiling(
-            rows=64, step=64, warps=4, stages=2, max_registers=168, q_in_registers=True, gluon=True
-        ),
+        Tiling(rows=64, step=64, warps=4, stages=2, max_registers=168, room_for_q=True, gluon=True),
         Tiling(rows=64, step=64, warps=4, stages=2, gluon=True),
     ),
     (256, 128): (
-        Tiling(rows=128, step=64, warps=8, stages=2, gluon=True),
+        Tiling(rows=128, step=64, warps=8, stages=2, room_for_q=True, gluon=True),
         Tiling(rows=64, step=64, warps=8, stages=2, gluon=True),
     ),
     (256, 64): (

@@ -32,8 +32,7 @@ class Tiling:
     padding_mask: bool = False  # whether it is a `PaddingMaskWalk`
     split: bool = False  # whether the backward is two kernels, so that neither needs atomic adds
     fp8: bool = False  # whether the forward's products are in e4m3
-    q_in_registers: bool = False  # in the forward, which leaves shared memory to one more program
-    early: bool = False
+    room_for_q: bool = False  # whether the forward has registers to spare for q
     descending: bool = False  # whether a run goes from its last tile to its first
 
     def _for(self, dim: int) -> "Tiling":
@@ -57,6 +56,11 @@ class Tiling:
     def channels(self) -> int:
         """Of a key's tiles and its value's together."""
         return self.width + self.tail_width + self.values.width
+
+    @property
+    def q_in_registers(self) -> bool:
+        """That saves shared memory and reading it, but the product cannot skip a tile's zeros."""
+        return self.room_for_q and 4 * self.dim > 3 * self.width and not self.tail_dim
 
     @property
     def itemsize(self) -> int:

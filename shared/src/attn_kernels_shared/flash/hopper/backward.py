@@ -60,6 +60,7 @@ def backward(
     if TILING.groups > 1:
         p_exchange = smem.buffer(TILING.rows, TILING.step, v.dtype)
     STAGED: tl.constexpr = TILING.tail_dim > 0 and not TILING.split
+    EARLY: tl.constexpr = TILING.warps == 4  # these start grad_v first, or holding p would spill
     if STAGED:
         staged = reserve(4 * TILING.step * (TILING.width + TILING.tail_width))
     smem.fence()
@@ -135,15 +136,15 @@ def backward(
                 operands = p_exchange.index(zero), exchanged
             else:
                 operands = smem.as_operand(p, grad_v), smem.as_operand(grad_scores, grad_k[0])
-            if TILING.early:
+            if EARLY:
                 grad_v = warpgroup_mma(operands[0], grad_out, grad_v, is_async=True)
             exchanged.store(grad_scores)
             smem.fence()
             grad_q = _start_grad_q(exchanged, keys[0], TILING)
-            if not TILING.early:
+            if not EARLY:
                 grad_v = warpgroup_mma(operands[0], grad_out, grad_v, is_async=True)
             running = warpgroup_mma(operands[1], q[0], grad_k[0], is_async=True)
-            grad_q = await_products(1 if TILING.early else 2, [grad_q])
+            grad_q = await_products(1 if EARLY else 2, [grad_q])
             add_to_sums(queries.sums_ptr + row * TILING.width, grad_q, TILING)
             running, grad_v = await_products(0, [running, grad_v])
             grad_k = (running,)
