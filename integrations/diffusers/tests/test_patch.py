@@ -55,6 +55,14 @@ def test_it_is_the_stock_model_under_the_mask_of_the_best_tiles(
     assert (found[0] - dense[0]).abs().max() > 1e-3
 
 
+def test_fp8_is_close_and_has_no_backward(model, make_inputs):
+    inputs = make_inputs()
+    usual, rounded = (patch(model, 0.5, fp8=fp8)(**inputs).sample for fp8 in (False, True))
+    assert 0 < (rounded - usual).norm() / usual.norm() < 0.05
+    with pytest.raises(NotImplementedError, match="fp8=True is for inference"):
+        rounded.sum().backward()
+
+
 def test_unpatch_restores_the_model_and_no_weight_changes(model, make_inputs):
     inputs, processors, names = make_inputs(), model.attn_processors, list(model.state_dict())
     expected = model(**inputs).sample

@@ -18,6 +18,7 @@ from dsa_indexer_kernels._shared.accuracy import assert_accurate, get_err_ratio
 from dsa_indexer_kernels._shared.dev.testing import (
     acting_as,
     assert_repeats,
+    capture,
     deterministic,
     output_and_gradients,
 )
@@ -122,12 +123,23 @@ def test_131072_tokens_need_under_a_gibibyte_of_scratch():
     (q, weights, k), results = make(131072, 64, 128), []
     peak = peak_mib(lambda: results.extend(indexer_topk(q, weights, k, 2048)))
     assert peak - sum(x.nbytes for x in results) / 2**20 < 1024
-    for first in (1765, 70000, 131060):  # the first lies across two slabs
+    for first in (885, 70000, 131060):  # the first lies across two slabs
         part = slice(first, first + 12)
         alone = assert_selects_best(
             [q[part], weights[part], k], 2048, key_ranges=causal(first, first + 12)
         )
         assert all(torch.equal(x[part], y) for x, y in zip(results, alone, strict=True))
+
+
+def test_ragged_slabs_on_two_streams_replay_from_a_graph(monkeypatch):
+    inputs = make(700, 4, 64)
+    expected, results = indexer_topk(*inputs, 50), []
+    monkeypatch.setattr("dsa_indexer_kernels.kernels.config.SCRATCH_BYTES", 2**18)
+    graph = capture(lambda: results.extend(indexer_topk(*inputs, 50)))
+    for x in results:
+        x.zero_()
+    graph.replay()
+    assert all(map(torch.equal, results[-2:], expected))
 
 
 def test_repeats_agree():

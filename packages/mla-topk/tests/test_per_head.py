@@ -331,3 +331,17 @@ def test_past_two_to_the_31_elements():
     ranges[-own:] = last_queries(own, own) + tokens - own
     results = [t[-own:] for t in step(big, key_ranges=ranges)]
     torch.testing.assert_close(results, step(small), atol=0.03, rtol=0.02)
+
+
+@interpreted
+def test_ragged_marks_in_several_windows(kernel_device, monkeypatch):
+    from mla_topk_kernels.per_head.kernels.marks import mark
+
+    monkeypatch.setattr("mla_topk_kernels.per_head.kernels.config.MARK_WINDOW", 2**14)
+    ranges = torch.tensor([[0, 40_000], [20_001, 35_000], [5, 5]], device=kernel_device).int()
+    indices = torch.randperm(41_000, device=kernel_device)[:9000].view(3, -1).int() - 500
+    bits = mark(indices, ranges, range(3), range(128, 40_000), check=True)
+    marked = (bits[..., None] >> torch.arange(32, device=kernel_device) & 1).flatten(1)
+    for row, own, (start, end) in zip(marked, indices, ranges.tolist(), strict=True):
+        keys = own[(own >= 0) & (own < end - start)] + start
+        assert (128 + row.nonzero().flatten()).tolist() == sorted(keys[keys >= 128].tolist())

@@ -69,6 +69,17 @@ def test_ragged_tiles_without_a_gate_ignore_their_paddings_gradient(device, dtyp
     assert_same_but_for_rounding(results, expected)
 
 
+def test_a_wider_gate_widens_the_result(device):
+    (*inputs, gate), grad_out, lengths = make(torch.bfloat16, device)
+
+    def op(q, k, v, gate):
+        return video_sparse_attn(q, k, v, *lengths, 2, 64, gate)
+
+    narrow, wide = (output_and_gradients(op, [*inputs, x], grad_out) for x in (gate, gate.float()))
+    assert wide[0].dtype == wide[4].dtype == torch.float32
+    assert_same_but_for_rounding([x.bfloat16() for x in wide], narrow)
+
+
 @pytest.mark.gpu
 def test_it_compiles_whole():
     inputs, grad_out, lengths = make(torch.bfloat16, "cuda")

@@ -58,11 +58,13 @@ def test_the_longest_lists_start_first(kernel_device):
     assert choosers == [[0, 1, 2, 3], [0, 1, 3], [2, 4], [4], []]
 
 
-@pytest.mark.parametrize("groups", [2, 4])
-def test_ragged_slabs(kernel_device, dtype, groups, monkeypatch):
+@pytest.mark.parametrize(("groups", "ratio"), [(2, 1), (4, 1), (2, 2), (4, 2)])
+def test_ragged_slabs(kernel_device, dtype, groups, ratio, monkeypatch):
     """The backward takes some of a row's groups of heads at a time, or some of the rows."""
-    monkeypatch.setattr("mosaic_kernels.kernels.config.SLAB_PAIRS", groups * 2 * 70 * 64)
-    inputs, grad_out = make_inputs(3, 70, 6, 64, kv_heads=3, dtype=dtype, device=kernel_device)
+    monkeypatch.setattr("mosaic_kernels.kernels.config.SLAB_PAIRS", groups * ratio * 70 * 64)
+    inputs, grad_out = make_inputs(
+        3, 70, 3 * ratio, 64, kv_heads=3, dtype=dtype, device=kernel_device
+    )
     assert_sparse_matches_definition(inputs, grad_out, random_blocks(inputs[1], 64, 1), 64)
 
 

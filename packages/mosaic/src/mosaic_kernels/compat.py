@@ -34,6 +34,7 @@ def _real_tokens(name: str, lengths: Tensor, x: Tensor, size: int) -> Tensor:
 def _as_gate(weight: Tensor, q: Tensor) -> Tensor:
     """Check a weight for the `[B,H,T,D]` result, and lay it out as q `[B,T,H,D]`."""
     shape = q.transpose(1, 2).shape
+    checks.check_dtype("compress_attn_weight", weight, checks.scoring_dtypes(q))
     checks.check_same_device(q=q, compress_attn_weight=weight)
     sides = zip(reversed(weight.shape), reversed(shape), strict=False)
     if weight.ndim > 4 or any(own not in (1, size) for own, size in sides):
@@ -41,7 +42,7 @@ def _as_gate(weight: Tensor, q: Tensor) -> Tensor:
             f"compress_attn_weight must broadcast to {list(shape)}, got {list(weight.shape)}"
         )
     refuse_tangents(compress_attn_weight=weight)
-    return weight.to(q.dtype).expand(shape).transpose(1, 2)
+    return weight.to(torch.result_type(q, weight)).expand(shape).transpose(1, 2)
 
 
 def video_sparse_attn(
@@ -98,4 +99,5 @@ def video_sparse_attn(
     compressed, *_ = library.forward(*means, every, 64, q.shape[3] ** -0.5, None, filled, size)
 
     gate = None if compress_attn_weight is None else _as_gate(compress_attn_weight, q)
-    return blend(selected, gate, compressed, queries).transpose(1, 2)
+    dtype = q.dtype if gate is None else gate.dtype
+    return blend(selected.to(dtype), gate, compressed.to(dtype), queries).transpose(1, 2)

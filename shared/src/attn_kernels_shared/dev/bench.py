@@ -70,7 +70,8 @@ def replayed_us(*layers: Callable[[int], object], count: int = 8) -> list[float]
 @contextmanager
 def repeating() -> Iterator[None]:
     """Deterministic mode, without PyTorch's filling of every new tensor."""
-    torch.utils.deterministic.fill_uninitialized_memory = False
+    settings: Any = torch.utils.deterministic
+    settings.fill_uninitialized_memory = False
     with deterministic():
         yield
 

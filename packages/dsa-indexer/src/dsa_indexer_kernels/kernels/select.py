@@ -93,10 +93,8 @@ def topk(
     q, weights, k, key_ranges = map(packed, (q, weights, k, key_ranges))
     k_scale = None if k_scale is None else packed(k_scale)
     tokens, width = q.shape[0], score_width(k)
-    indices, probs = (
-        key_ranges.new_empty(tokens, count),
-        q.new_empty(tokens, count, dtype=torch.float32),
-    )
+    indices = key_ranges.new_empty(tokens, count)
+    probs = torch.empty_like(indices, dtype=torch.float32)
     select = tools.build(select_kernel, tools.gpu_of(q), config.select_capacity(count))
 
     def launch(slab: range, scores: Tensor) -> None:

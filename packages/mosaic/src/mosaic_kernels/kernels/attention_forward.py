@@ -87,10 +87,11 @@ def forward_kernel(
     # Rows of a [B,T,H]. Tensors with a branch axis in front hold the selected branch last.
     base = (batch.to(tl.int64) * tokens + first) * heads + head
     branch = batches.to(tl.int64) * tokens * heads
-    keys = flash.Keys((k_desc,), v_desc, batch, kv_head, kv_head)
+    keys: tl.tuple = flash.Keys((k_desc,), v_desc, batch, kv_head, kv_head)
     if TILING.fp8:
         key_tiles, group = k_desc.shape[2] // TILING.step, group.to(tl.int64)
-        keys = Fp8Keys(*keys, scaling[0] + group * key_tiles * 2, scaling[1] + group * TILING.dim)
+        scales_ptr, mean_ptr = scaling[0] + group * key_tiles * 2, scaling[1] + group * TILING.dim
+        keys = Fp8Keys((k_desc,), v_desc, batch, kv_head, kv_head, scales_ptr, mean_ptr)
     place = flash.Place(head, first, (), ())
     local_ptr = out_ptr if branches_ptr is None else branches_ptr
 

@@ -37,11 +37,8 @@ def forward(
         k, v = blend(k, None, None, keep) if fp8 else k, blend(v, None, None, keep)
     if not fp8:
         k, v = arranged(k, orders.keys), arranged(v, orders.keys)
-    (q, k, v), keep, order = (
-        map(addressable, (q, k, v)),
-        arranged(keep, orders.keys),
-        orders.queries,
-    )
+    q, k, v = map(addressable, (q, k, v))
+    keep, order = arranged(keep, orders.keys), orders.queries
     arguments = q, k, v, out, lse, scoring
     if block_indices is None:
         attend(*arguments, window=block_size, keep=keep, order=order)
@@ -115,7 +112,7 @@ def backward(
             (own_lists,), (tables,) = _cut(of_kv, inverse.lists), _cut(of_kv[::2], inverse.tables)
             own, direct = Inverse(own_lists, tables, inverse.parts), None
             if q.shape[2] == k.shape[2]:
-                direct, whole = (*grads[1:], orders.keys), tables
+                direct, whole = (grads[1], grads[2], orders.keys), tables
             sums = accumulate(*inputs, block_size=block_size, inverse=own, keep=kept, grads=direct)
         size = None if whole is None else block_size
         write_gradients(sums, grads, scoring.scale, orders, block_size=size, tables=whole)
