@@ -42,7 +42,8 @@ def _as_gate(weight: Tensor, q: Tensor) -> Tensor:
             f"compress_attn_weight must broadcast to {list(shape)}, got {list(weight.shape)}"
         )
     refuse_tangents(compress_attn_weight=weight)
-    return weight.to(torch.result_type(q, weight)).expand(shape).transpose(1, 2)
+    dtype = torch.promote_types(q.dtype, weight.dtype) if weight.ndim else q.dtype
+    return weight.to(dtype).expand(shape).transpose(1, 2)
 
 
 def video_sparse_attn(

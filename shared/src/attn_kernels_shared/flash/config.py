@@ -27,7 +27,7 @@ HOPPER = {
         Tiling(rows=64, step=64, warps=4, stages=2, gluon=True),
     ),
     (256, 128): (
-        Tiling(rows=128, step=64, warps=8, stages=2, room_for_q=True, gluon=True),
+        Tiling(rows=128, step=64, warps=8, stages=2, gluon=True),
         Tiling(rows=64, step=64, warps=8, stages=2, gluon=True),
     ),
     (256, 64): (
