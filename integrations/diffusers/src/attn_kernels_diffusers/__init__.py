@@ -4,6 +4,6 @@ from . import requirements  # noqa: F401 (it explains what the next import would
 from .attention import sparse_attention
 from .patching import patch, unpatch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = ["patch", "sparse_attention", "unpatch"]

@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 from packaging.version import Version
 
-_LEAST = "0.12"
+_LEAST = "0.13"
 _found = import_module("mosaic_kernels").__version__ if find_spec("mosaic_kernels") else None
 
 if _found is None or Version(_found) < Version(_LEAST):
