@@ -95,7 +95,7 @@ def test_it_compiles_whole():
 
 def test_the_defaults_and_what_it_refuses():
     (q, k, v, gate), _, (of_k, of_q) = make(torch.float32, "cpu")
-    expected = video_sparse_attn(q, k, v, of_k, of_q, 2, 4, gate.new_ones(()))
+    expected = video_sparse_attn(q, k, v, of_k, of_q, 2, 4, torch.tensor(1))
     torch.testing.assert_close(video_sparse_attn(q, k, v, of_k, of_q, 2), expected)
     with pytest.raises(ValueError, match=r"q_variable_block_sizes must have shape \[blocks=2"):
         video_sparse_attn(q, k, v, of_k, of_k, 2)

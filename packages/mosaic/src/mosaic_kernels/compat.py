@@ -34,7 +34,6 @@ def _real_tokens(name: str, lengths: Tensor, x: Tensor, size: int) -> Tensor:
 def _as_gate(weight: Tensor, q: Tensor) -> Tensor:
     """Check a weight for the `[B,H,T,D]` result, and lay it out as q `[B,T,H,D]`."""
     shape = q.transpose(1, 2).shape
-    checks.check_dtype("compress_attn_weight", weight, checks.scoring_dtypes(q))
     checks.check_same_device(q=q, compress_attn_weight=weight)
     sides = zip(reversed(weight.shape), reversed(shape), strict=False)
     if weight.ndim > 4 or any(own not in (1, size) for own, size in sides):
@@ -101,4 +100,5 @@ def video_sparse_attn(
 
     gate = None if compress_attn_weight is None else _as_gate(compress_attn_weight, q)
     dtype = q.dtype if gate is None else gate.dtype
+    blend = reference.blend if dtype == torch.float64 else blend  # the kernel sums in fp32
     return blend(selected.to(dtype), gate, compressed.to(dtype), queries).transpose(1, 2)

@@ -3,9 +3,9 @@
 One warp owns one row. Programs that run together then read the same stretch of keys, which
 matters once a head's keys outgrow L2.
 
-A row that is far longer than the others, as when text sees every block,
-would end the launch alone if it started late. So such rows go first, and the rest keep their order,
-in which neighbours share keys in L2.
+A row that is far longer than the others, as when text sees every block, would end the launch alone
+if it started late. So such rows go first, and the rest keep their order, in which neighbours share
+keys in L2.
 """
 
 from typing import NamedTuple
