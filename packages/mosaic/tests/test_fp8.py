@@ -13,7 +13,7 @@ from mosaic_kernels._shared.scoring import Scoring, pack_parameters
 from mosaic_kernels.grids import Orders
 from mosaic_kernels.testing import make_inputs, random_blocks
 
-pytestmark = pytest.mark.interpreted
+interpreted = pytest.mark.interpreted
 
 
 def assert_matches_plain_rounding(q, k, v, blocks, size, key_mask=None, order=None, **parameters):
@@ -42,15 +42,18 @@ def inputs_for(device, dtype, dim=64, size=64, tokens=300, n=None):
     ("dim", "size"),
     [(64, 128), (128, 64), (128, 128), (256, 64), (200, 256), (96, 96), (24, 16), (64, 64)],
 )
+@interpreted
 def test_ragged_sizes(device, dtype, dim, size):
     assert 0.02 < assert_matches_plain_rounding(*inputs_for(device, dtype, dim, size), size) < 0.07
 
 
+@interpreted
 def test_what_all_keys_share_costs_no_accuracy(device, dtype):
     q, k, v, blocks = inputs_for(device, dtype)
     assert assert_matches_plain_rounding(q, k + 30, v, blocks, 64) < 0.07
 
 
+@interpreted
 def test_blocks_of_very_different_sizes(device, dtype):
     q, k, v, blocks = inputs_for(device, dtype)
     v[:, :64] *= 2000
@@ -61,12 +64,14 @@ def test_blocks_of_very_different_sizes(device, dtype):
 
 
 @pytest.mark.parametrize("pattern", SHARP)
+@interpreted
 def test_sharp_heads(device, dtype, pattern):
     q, k, v, _ = inputs_for(device, dtype)
     sharpen(q, k, pattern)
     assert_matches_plain_rounding(q, k, v, random_blocks(k, 64, 5), 64)
 
 
+@interpreted
 def test_ragged_padding_in_an_order_with_an_empty_row(device, dtype):
     q, k, v, blocks = inputs_for(device, dtype, n=2)
     keep, order = torch.rand(2, 300, device=device) > 0.3, torch.randperm(300, device=device)
@@ -75,6 +80,7 @@ def test_ragged_padding_in_an_order_with_an_empty_row(device, dtype):
     assert_matches_plain_rounding(q, k + 5, v, blocks, 64, keep, order)
 
 
+@interpreted
 def test_an_edited_score_sees_the_keys_mean(device, dtype):
     q, k, v, blocks = inputs_for(device, dtype)
     assert_matches_plain_rounding(q, k + 3, v, blocks, 64, softcap=2.0)
@@ -82,6 +88,7 @@ def test_an_edited_score_sees_the_keys_mean(device, dtype):
 
 @pytest.mark.original_maths
 @pytest.mark.parametrize("value", [torch.inf, torch.nan])
+@interpreted
 def test_what_is_not_finite_reaches_only_those_who_see_it(device, dtype, value):
     q, k, v, _ = inputs_for(device, dtype, tokens=256)
     k[:, 0, :, 0] = v[:, 64, :, 0] = q[:, 128, :, 0] = value
@@ -92,6 +99,7 @@ def test_what_is_not_finite_reaches_only_those_who_see_it(device, dtype, value):
 
 
 @pytest.mark.parametrize(("tokens", "keys"), [(0, 70), (70, 0), (70, 200)])
+@interpreted
 def test_other_keys_than_queries(device, dtype, tokens, keys):
     q, k, v, _ = inputs_for(device, dtype)
     blocks = torch.arange(3, device=device).expand(1, -(-tokens // 64), 1, 3)

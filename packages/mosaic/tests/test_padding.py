@@ -43,7 +43,7 @@ def poisoned(op, keep):
 
 
 @pytest.mark.interpreted
-@pytest.mark.parametrize(("dim", "block_size"), [(64, 128), (128, 96)])
+@pytest.mark.parametrize(("dim", "block_size"), [(128, 96), (64, 128)])
 def test_ragged_selected_blocks(device, dtype, dim, block_size):
     (*inputs, _), grad_out = make_inputs(2, 420, 2, dim, kv_heads=1, dtype=dtype, device=device)
     keep, indices = ragged_mask(420, device), random_blocks(inputs[1], block_size, 3)
