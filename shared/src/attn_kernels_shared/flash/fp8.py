@@ -54,13 +54,6 @@ def rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def shuffled(x: tl.tensor) -> tl.tensor:
-    """In each run of 16 columns, move column 8j + 2c + e to 4c + 2j + e, within its thread."""
-    by_run = x.reshape(x.shape[0], x.shape[1] // 16, 2, 4, 2)
-    return by_run.permute(0, 1, 3, 2, 4).reshape(x.shape[0], x.shape[1])
-
-
-@triton.jit
 def round_queries(q: tl.tensor, keys: Fp8Keys, TILING: tl.constexpr) -> tuple[tl.tensor, tl.tuple]:
     """Return q in e4m3, then each row's scale and its product with the keys' mean."""
     channel, q = numbers(1, q, TILING), q.to(tl.float32)

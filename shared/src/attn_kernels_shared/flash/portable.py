@@ -7,7 +7,7 @@ second for the tail of a head size such as 192. The gradients of q and k lack th
 import triton
 import triton.language as tl
 
-from ..tile_ops import add_to_sums, finite
+from ..tile_ops import add_to_sums, finite, shuffled
 from ..tile_ops.scatter import add_to_rows, by_line
 from ..triton_tools.addressing import load_rows, load_tile, row_pointers
 from ..triton_tools.fp8 import for_product
@@ -97,7 +97,7 @@ def forward(
         p, decay, row_max = weights(products, row_max, own, scoring, place, first, mask, TILING)
         row_sum = row_sum * decay + tl.sum(p, 1)
         if TILING.fp8:
-            part = tl.dot(fp8.rounded(fp8.shuffled(p), keys.v_desc.dtype), v)
+            part = tl.dot(fp8.rounded(shuffled(p), keys.v_desc.dtype), v)
             total = total * decay[:, None] + part * v_scale
         else:
             total = tl.dot(p.to(v.dtype), v, total * decay[:, None])

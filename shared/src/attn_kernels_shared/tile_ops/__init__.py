@@ -19,6 +19,7 @@ from .registers import (
     hold,
     nan_if_nonfinite,
     rows,
+    shuffled,
     store,
     zeros,
 )
@@ -46,6 +47,7 @@ __all__ = [
     "read_sums",
     "row_major",
     "rows",
+    "shuffled",
     "store",
     "streaming_rows",
     "take_turns",

@@ -150,6 +150,13 @@ def beside(left: tl.tensor, right: tl.tensor, TILING: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def shuffled(x: tl.tensor) -> tl.tensor:
+    """In each run of 16 columns, move column 8j + 2c + e to 4c + 2j + e, within its thread."""
+    by_run = x.reshape(x.shape[0], x.shape[1] // 16, 2, 4, 2)
+    return by_run.permute(0, 1, 3, 2, 4).reshape(x.shape[0], x.shape[1])
+
+
+@triton.jit
 def hold(tile: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
     """Keep a tile for several products. In Gluon it moves to shared memory."""
     if TILING.gluon:

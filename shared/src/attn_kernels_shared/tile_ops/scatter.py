@@ -12,7 +12,7 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .registers import along, numbers
+from .registers import along, numbers, shuffled
 
 
 @gluon.constexpr_function
@@ -42,8 +42,7 @@ def line_rows(TILING: tl.constexpr) -> tl.tensor:
 @triton.jit
 def by_line(tile: tl.tensor, TILING: tl.constexpr) -> tl.tensor:
     """Put an accumulator in the order of the sums, for `add_to_rows`."""
-    by_run = tile.reshape(tile.shape[0], tile.shape[1] // 16, 2, 4, 2)
-    tile = by_run.permute(0, 1, 3, 2, 4).reshape(tile.shape[0], tile.shape[1])
+    tile = shuffled(tile)
     if TILING.gluon:
         tile = gl.convert_layout(tile, _line_layout(tile.shape[0], tile.shape[1], TILING.warps))
     return tile

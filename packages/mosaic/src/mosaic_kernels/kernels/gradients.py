@@ -59,7 +59,7 @@ def gradients_kernel(
     batch, head, first, length = own_tokens(tokens, key_tokens, heads, all_heads, ROWS)
     if first >= length:
         return
-    if skips_sums((tables_ptr, inverse_length, BLOCK_SIZE), batch, head, first, (heads, kv_heads)):
+    if skips_sums(tables_ptr, inverse_length, BLOCK_SIZE, batch, head, first, heads, kv_heads):
         return
     own = batch * all_heads + head
     sums_ptr += (own * padded + first) * width

@@ -29,11 +29,6 @@ class Lists(NamedTuple):
 NO_LISTS = Lists()
 
 
-@triton.jit
-def _either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a | b
-
-
 @triton.jit(do_not_specialize=["blocks", "slots"])
 def lists_kernel(
     indices_ptr: tl.tensor,
@@ -51,7 +46,7 @@ def lists_kernel(
         for first in range(0, slots, 32):
             block = tl.load(indices_ptr + first + lane, first + lane < slots, -1)
             own = tl.where((block >= origin) & (block < blocks), block - origin, -1)[None, :]
-            words |= tl.reduce(tl.where(own >> 5 == lane[:, None], 1 << (own & 31), 0), 1, _either)
+            words |= tl.reduce_or(tl.where(own >> 5 == lane[:, None], 1 << (own & 31), 0), 1)
             following = tl.minimum(
                 following, tl.min(tl.where(block >= origin + 1024, block, blocks))
             )

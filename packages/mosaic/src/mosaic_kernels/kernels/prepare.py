@@ -70,7 +70,7 @@ def prepare_kernel(
     batch, head, first, length = own_tokens(tokens, key_tokens, heads, all_heads, ROWS)
     if first >= length:
         return
-    if skips_sums((tables_ptr, inverse_length, block_size), batch, head, first, (heads, kv_heads)):
+    if skips_sums(tables_ptr, inverse_length, block_size, batch, head, first, heads, kv_heads):
         return
     sums_ptr += ((batch * all_heads + head) * padded + first) * tile_width(DIM)
     tl.store(sums_ptr + tl.arange(0, ROWS * tile_width(DIM)), 0.0)

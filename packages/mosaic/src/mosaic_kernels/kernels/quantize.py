@@ -64,7 +64,7 @@ def quantize_kernel(
         _store(centred, results.k + own * SIZE, results.scales + 2 * own)
     else:
         values = load_rows(row_pointers(v, batch, token, head), valid, TILING.dim)
-        by_channel = fp8.shuffled(values.T).to(tl.float32)
+        by_channel = tile_ops.shuffled(values.T).to(tl.float32)
         _store(by_channel, results.v + own * SIZE, results.scales + 2 * own + 1)
 
 

@@ -30,18 +30,25 @@ def own_tokens(
 
 @triton.jit
 def skips_sums(
-    whole: tl.tuple, batch: tl.tensor, head: tl.tensor, first: tl.tensor, heads: tl.tuple
+    tables_ptr: tl.tensor,
+    length: tl.tensor,
+    block_size: tl.tensor,
+    batch: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    heads: tl.tensor,
+    kv_heads: tl.tensor,
 ) -> tl.tensor:
-    """Whether the backward writes the gradients of those tokens itself, and not through the sums.
+    """Whether the backward writes the gradients of `own_tokens` itself, and not through the sums.
 
-    `whole` has the inverse's tables or None, their length and the block size. `heads` is H and Hkv.
+    It does so for the keys whose lists are whole, if it is given an inverse's tables.
     """
-    if whole[0] is None:
+    if tables_ptr is None:
         return False
     else:
-        group = batch * heads[1] + tl.maximum(head - heads[0], 0) % heads[1]
-        block = tl.where(head < heads[0], 0, first // whole[2])
-        return (head >= heads[0]) & is_whole(whole[0], whole[1], group, block)
+        group = batch * kv_heads + tl.maximum(head - heads, 0) % kv_heads
+        block = tl.where(head < heads, 0, first // block_size)
+        return (head >= heads) & is_whole(tables_ptr, length, group, block)
 
 
 @triton.jit

@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma,
 )
 
-from ...tile_ops import along, smem
+from ...tile_ops import along, shuffled, smem
 from ...tile_ops.registers import product_layout
 from ...tile_ops.waiting import await_products
 from ...triton_tools.scoring import KernelScoring
@@ -88,7 +88,7 @@ def forward(
         p, decay, row_max = weights(products, row_max, own, scoring, place, first, mask, TILING)
         if TILING.fp8:
             sums = sums * gl.convert_layout(decay, sum_rows)[:, None] + lane_sums(p)
-            rounded = fp8.shuffled(p).to(v.dtype)
+            rounded = shuffled(p).to(v.dtype)
             totals = pieces.add_fp8(
                 totals, decay * (unit * fp8.reciprocal(v_scale)), rounded, v, TILING
             )
