@@ -5,6 +5,7 @@ import subprocess
 import sys
 from contextlib import nullcontext
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -60,6 +61,8 @@ def launch_all(tokens, heads, topk, dim=576, dim_v=512):
         (90, 64, 512, 512),
         (90, 32, 512, 512),
         (90, 4, 40, 32),
+        (90, 32, 320, 256),
+        (90, 40, 288, 256),
         (86, 64, 576, 576),
         *[(arch, 64, 576, 512) for arch in SHARED_MEMORY_LIMIT if arch != 90],
     ],
@@ -146,9 +149,11 @@ def test_compiling_prints_one_line_and_the_cache_none(tmp_path):
 def launch_per_head(schedule, tokens, heads, kv_heads, dim, dim_v):
     sizes = {"kv_heads": kv_heads, "dtype": torch.bfloat16}
     q, k, v, indices, out, lse = per_head_testing.make_inputs(tokens, heads, 8, dim, dim_v, **sizes)
-    chosen, own = (indices, torch.zeros(tokens, 2, dtype=torch.int32)), getattr(per_head, schedule)
-    own.forward(q, k, v, *chosen, None, SCORING)
-    own.backward(out, lse, q, k, v, *chosen, out, lse, SCORING)
+    chosen = indices, torch.zeros(tokens, 2, dtype=torch.int32)
+    own = per_head.masked if schedule == "masked" else per_head.schedule(indices, 33, dim)
+    with patch.object(per_head.config, "group_size", lambda programs, most: most):
+        own.forward(q, k, v, *chosen, None, SCORING)
+        own.backward(out, lse, q, k, v, *chosen, out, lse, SCORING)
     own.target(q, k, *chosen, lse, SCORING, True)
     positions = None if SCORING.is_plain else F.pad(indices, (0, 1))
     per_head.decode(q, k[None], v[None], indices, None, SCORING, tokens, positions)
@@ -163,7 +168,7 @@ def test_the_per_head_kernels_compile_and_fit(arch, kv_heads, dim, dim_v):
         for schedule, mode in itertools.product(SCHEDULES, (nullcontext, deterministic)):
             with mode():
                 launch_per_head(schedule, 64, 2, kv_heads, dim, dim_v)
-    assert len({kernel.name for kernel in compiled}) == 18
+    assert len({kernel.name for kernel in compiled}) == 18 + (dim_v == 128)
     for kernel in compiled:
         assert kernel.shared_bytes <= SHARED_MEMORY_LIMIT[arch], kernel.name
         if arch == 90 and kernel.name.startswith(("topk", "union")) and SCORING.is_plain:
@@ -202,7 +207,7 @@ def test_only_long_rows_are_gathered():
         is per_head.schedule(None, 2**20, 128)
         is per_head.masked
     )
-    assert per_head.schedule(indices, 8193, 128) is per_head.union
+    assert per_head.schedule(indices, 8193, 128).target is per_head.union.target
 
 
 def launch_decode(tokens, heads, topk, splits, fp8=True, with_gaps=False):

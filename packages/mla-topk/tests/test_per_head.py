@@ -39,11 +39,19 @@ def step(x, **options):
     return [*results, topk_attn_target(x.q, x.k, x.indices, results[1], **options)]
 
 
-@pytest.fixture(params=["masked", "union"])
+@pytest.fixture(params=["masked", "union", pytest.param("both", marks=pytest.mark.gpu)])
 def path(request, monkeypatch):
-    """Either schedule at any size, with groups as large as on long sequences."""
+    """Either schedule at any size, with groups as large as on long sequences.
+
+    With "both", the union's kernels leave their crowded queries to the masked ones.
+    """
     config = pytest.importorskip("mla_topk_kernels.per_head.kernels.config")
-    monkeypatch.setattr(config, "gathers", lambda *sizes: request.param == "union")
+    monkeypatch.setattr(config, "gathers", lambda *sizes: request.param != "masked")
+    monkeypatch.setattr(config, "CROWDED_RUN", 128)
+    leaves, longest = config.leaves_crowded, 0 if request.param == "both" else math.inf
+    monkeypatch.setattr(
+        config, "leaves_crowded", lambda most, _, tiling: leaves(most, longest, tiling)
+    )
     monkeypatch.setattr(config, "group_size", lambda programs, most: most)
     return request.param
 
@@ -76,7 +84,14 @@ def test_gradcheck():
 @interpreted
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim", "dim_v"),
-    [(2, 2, 192, 128), (3, 1, 136, 24), (18, 1, 128, 128), (1, 1, 256, 256), (6, 2, 64, 64)],
+    [
+        (2, 2, 192, 128),
+        (17, 1, 192, 128),
+        (3, 1, 136, 24),
+        (18, 1, 128, 128),
+        (1, 1, 256, 256),
+        (6, 2, 64, 64),
+    ],
 )
 def test_ragged_sequences(device, dtype, path, heads, kv_heads, dim, dim_v):
     tokens = 140 if device == "cuda" else 20 if heads > 16 else 70
@@ -97,6 +112,27 @@ def test_full_and_empty_tiles_in_ragged_slabs(device, dtype, topk, path, monkeyp
     monkeypatch.setattr("mla_topk_kernels.per_head.kernels.config.SCRATCH_BYTES", 2**14)
     x = make_inputs(300, 1, topk, 128, 128, dtype=dtype, device=device)
     assert_matches_definition(x, offsets=torch.tensor([0, 30, 299]), sm_scale=-0.1)
+
+
+@interpreted
+@pytest.mark.parametrize("path", ["both"], indirect=True)
+@pytest.mark.parametrize(("heads", "dim"), [(3, 72), (1, 136)])
+def test_ragged_runs_of_crowded_queries(device, dtype, path, heads, dim, monkeypatch):
+    """Those in the middle choose at random, and the others the same few keys."""
+    from mla_topk_kernels.per_head.kernels import masked
+
+    monkeypatch.setattr(masked, "add_backward", spy := Mock(wraps=masked.add_backward))
+    size = 128 if device == "cuda" else 64
+    monkeypatch.setattr("mla_topk_kernels.per_head.kernels.config.CROWDED_RUN", size)
+    tokens, run = 2 * size + 5, size // heads * heads
+    x = make_inputs(tokens, heads, None, dim, 72, kv_heads=1, dtype=dtype, device=device)
+    indices = torch.rand(tokens, 30, device=device).argsort()[:, :8]
+    indices[:run] = indices[2 * run :] = torch.arange(8)
+    ranges = torch.tensor([[2, 32]] * tokens)
+    indices[run + 1] = -1
+    assert_matches_definition(x._replace(indices=indices), key_ranges=ranges)
+    start, end = spy.call_args.args[7].T
+    assert (start < end).nonzero().flatten().tolist() == list(range(run, 2 * run))
 
 
 @interpreted

@@ -67,7 +67,7 @@ def backward(
 
     coming = positions(walk, 0, TILING)
     for step in range(walk.steps):
-        first, ahead = coming
+        first, ahead = positions(walk, step, TILING) if STAGED else coming
         zero = smem.hidden_zero(first)
         stage, mask = step % TILING.stages, fetch_mask(walk, step, first, TILING)
         keys, exchanged = [buffer.index(zero) for buffer in own_k], exchange.index(zero)

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 
+import torch
+
 from ..._shared.flash.config import PORTABLE
 from ..._shared.runtime.card import architecture
 from ..._shared.runtime.sizes import ceil_div, padded_dim
@@ -13,6 +15,8 @@ SCRATCH_BYTES = 512 * 2**20  # for one slab's mask, or its probabilities
 SLAB_UNIT = 128  # every tile's rows divide this
 RUN = 2048  # the slots or tiles that the kernels around the loops read at once
 MARK_WINDOW = 2**17  # the keys whose marks a program holds in shared memory
+CROWDED = 0.85  # the share of the visible keys from which the masked kernels are the faster
+CROWDED_RUN = 512  # the queries that are judged together, so that few tiles get both kernels
 _ENOUGH_PROGRAMS = 128  # to fill a GPU
 
 # The most channels in the tiles of a key and its value: (forward, backward, grad_q when split).
@@ -114,13 +118,13 @@ def union_target_config(dim: int, members: int) -> TargetConfig:
     """Loading the next tile early needs room for storing this one, which shrinks with `members`."""
     if architecture() != 90 or 128 < dim <= 192 or (members == 1 and 64 < dim <= 128):
         return target_config(dim)
-    if dim <= 64:  # two programs hide each other's exponentials
-        return TargetConfig(
-            rows=128, keys=64, warps=8, stages=3, max_registers=128, prefetches="tiles"
-        )
-    if dim <= 128:
-        return TargetConfig(rows=128, keys=128, warps=8, stages=3, prefetches="tiles")
-    return TargetConfig(rows=128, keys=128, warps=8, stages=4, prefetches="channels")
+    keys = 128 if members > 1 else 64  # a thread then sums two heads in one register
+    if dim > 128:
+        return TargetConfig(rows=128, keys=2 * keys, warps=8, stages=4, prefetches="channels")
+    # Two programs share a multiprocessor, and hide each other's exponentials.
+    if dim > 64:
+        return TargetConfig(rows=128, keys=64, warps=4, stages=2, prefetches="tiles")
+    return TargetConfig(rows=128, keys=keys, warps=4, stages=3, prefetches="tiles")
 
 
 def target_shares(groups: int) -> int:
@@ -140,6 +144,17 @@ def gathers(topk: int, longest: int, dim: int) -> bool:
     faster, except for the narrowest and the widest heads.
     """
     return longest > (4 if 64 < dim <= 192 else 3) * topk
+
+
+def leaves_crowded(most_listed: int, longest: int, tiling: Tiling) -> bool:
+    """Whether to look for crowded unions, which costs about 2% if there are none.
+
+    The masked kernels are the faster only on tiles of 128 channels, outside deterministic mode.
+    """
+    width = max(tiling.width, tiling.values.width)
+    return (
+        width == 128 and most_listed >= longest and not torch.are_deterministic_algorithms_enabled()
+    )
 
 
 def group_size(programs: int, most: int) -> int:

@@ -1,5 +1,6 @@
 """What several of the kernels do alike."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -20,6 +21,12 @@ def adjacent_slots(indices: Tensor) -> Tensor:
 
 def view_of(x: Tensor) -> View:
     return view(as_batch(x))
+
+
+def new_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Room for a forward's output and lse, and a checksum that is finite if all of v is."""
+    out, lse = q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[:2], dtype=torch.float32)
+    return out, lse, v.sum(dtype=torch.float32)
 
 
 @triton.jit

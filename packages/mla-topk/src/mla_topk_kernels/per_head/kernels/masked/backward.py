@@ -17,10 +17,11 @@ from ...._shared.triton_tools.scoring import (
     for_kernel,
 )
 from .. import config
+from ..key_sums import add_to_keys, new_key_sums, rounded_keys
 from ..primitives import as_batch, view_of
 from .backward_queries import backward_queries
 from .mask import Mask, masks, position_at, walk_of
-from .sums import new_sums, prepare, rounded
+from .sums import Prepared, prepare, round_queries
 
 
 @tile_ops.Kernel
@@ -33,30 +34,31 @@ def topk_backward_kernel(
     statistics_desc: tl.tensor_descriptor,
     mask: Mask,
     checksum_ptr: tl.tensor,
-    grads: tl.tuple,  # pointers
+    q_sums_ptr: tl.tensor,
+    grads: tl.tuple,  # pointers: to the keys' sums, or to grad_k and grad_v
     slab_start: tl.int32,
     slab_end: tl.int32,
     columns: tl.int32,
     padded_queries: tl.int32,
-    padded_keys: tl.int32,
+    key_count: tl.int32,
     heads: tl.int32,
     kv_heads: tl.int32,
     at_once: tl.int32,
     scoring: KernelScoring,
-    GROUPED: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    q_sums_ptr, grad_k_ptr, grad_v_ptr = grads
     VALUES: tl.constexpr = TILING.values
     TAIL: tl.constexpr = TILING.tail
     head, tile = tile_ops.take_turns(tl.cdiv(slab_end - slab_start, TILING.rows), heads, at_once)
     first, batch, kv_head = slab_start + tile * TILING.rows, 0 * head, head // (heads // kv_heads)
+    walk = walk_of(mask, tile, columns, checksum_ptr, TILING)
+    if (walk.steps == 0) & (len(grads) == 1):
+        return
 
     key = first + tile_ops.rows(TILING)
     keys = tile_ops.fetch_parts(row_pointers(k, batch, key, kv_head), key < slab_end, TILING)
     values = tile_ops.fetch(row_pointers(v, batch, key, kv_head), key < slab_end, VALUES)
     place = flash.Place(head, first, (), (mask.key_ranges, q_desc.shape[2]))
-    walk = walk_of(mask, tile, columns, checksum_ptr, TILING)
     grad_k, grad_v = tile_ops.zeros(TILING), tile_ops.zeros(VALUES)  # [keys, width]
     if TILING.tail_dim:
         q_desc, grad_k = (q_desc, q_tail_desc), (grad_k, tile_ops.zeros(TAIL))
@@ -65,25 +67,80 @@ def topk_backward_kernel(
     grad_k, grad_v = flash.differentiate(
         keys, values, grad_k, grad_v, queries, walk, scoring, place, TILING
     )
-    if TILING.tail_dim:
-        grad_k, grad_tail = grad_k
+    if TILING.tail_dim == 0:
+        grad_k = (grad_k,)
 
-    if GROUPED:
-        head_row = kv_head.to(tl.int64) * padded_keys
-        tile_ops.add_to_sums(grad_v_ptr + (head_row + first) * VALUES.width, grad_v, TILING)
-        grad_k_ptr += head_row * (TILING.width + TILING.tail_width)
-        tile_ops.add_to_sums(grad_k_ptr + first.to(tl.int64) * TILING.width, grad_k, TILING)
-        if TILING.tail_dim:
-            grad_k_ptr += padded_keys.to(tl.int64) * TILING.width
-            tile_ops.add_to_sums(grad_k_ptr + first.to(tl.int64) * TAIL.width, grad_tail, TILING)
+    if len(grads) == 1:
+        sums_ptr = grads[0] + kv_head.to(tl.int64) * key_count * TILING.channels
+        add_to_keys(sums_ptr, first, slab_end, (grad_v,) + grad_k, TILING)  # noqa: RUF005
     else:
+        grad_k_ptr, grad_v_ptr = grads
         key = first + tile_ops.rows(TILING)
         row, real = key.to(tl.int64) * heads + head, key < slab_end
         tile_ops.store(grad_v_ptr + row * VALUES.dim, real, grad_v, VALUES)
         grad_k_ptr += row * (TILING.dim + TILING.tail_dim)
-        tile_ops.store(grad_k_ptr, real, grad_k * scoring.scale, TILING)
+        tile_ops.store(grad_k_ptr, real, grad_k[0] * scoring.scale, TILING)
         if TILING.tail_dim:
-            tile_ops.store(grad_k_ptr + TILING.dim, real, grad_tail * scoring.scale, TAIL)
+            tile_ops.store(grad_k_ptr + TILING.dim, real, grad_k[1] * scoring.scale, TAIL)
+
+
+def _launch(
+    grads: tuple[Tensor, ...],
+    prepared: Prepared,
+    inputs: tuple[Tensor, Tensor, Tensor, Tensor],
+    chosen: tuple[Tensor | None, Tensor],
+    scoring: Scoring,
+    tiling: tile_ops.Tiling,
+) -> None:
+    grad_out, q, k, v = inputs
+    (tokens, heads, _), (keys, kv_heads, _), queries = q.shape, k.shape, as_batch(q)
+    described = {
+        "k": view_of(k),
+        "v": view_of(v),
+        "q_desc": tile_ops.describe(queries, tiling),
+        "q_tail_desc": tile_ops.describe_tail(queries, tiling),
+        "grad_out_desc": tile_ops.describe(as_batch(grad_out), tiling.values),
+        "statistics_desc": tile_ops.describe_statistics(prepared.statistics, tiling),
+    }
+    for slab, mask in masks(*chosen, keys, tiling, of_keys=True):
+        topk_backward_kernel(
+            heads * ceil_div(len(slab), tiling.rows),
+            tiling,
+            **described,
+            mask=mask,
+            checksum_ptr=prepared.checksum,
+            q_sums_ptr=prepared.sums,
+            grads=grads,
+            slab_start=slab.start,
+            slab_end=slab.stop,
+            columns=mask.entries.shape[1],
+            padded_queries=tile_ops.padded_tokens(tokens),
+            key_count=keys,
+            heads=heads,
+            kv_heads=kv_heads,
+            at_once=config.heads_at_once(tokens, tiling),
+            scoring=for_kernel(scoring, position_at),
+        )
+
+
+def add_backward(
+    results: tuple[Tensor, Tensor],
+    grad_out: Tensor,
+    grad_lse: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    indices: Tensor | None,
+    key_ranges: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    scoring: Scoring,
+) -> None:
+    """`results` are grad_q and the keys' sums. Queries that see no key leave both as they are."""
+    (grad_q, sums), tiling = results, config.backward_tiling(q.shape[2], v.shape[2])
+    prepared = prepare(grad_out, grad_lse, q, key_ranges, out, lse, tiling, fill=False)
+    _launch((sums,), prepared, (grad_out, q, k, v), (indices, key_ranges), scoring, tiling)
+    round_queries(prepared.sums, key_ranges, grad_q, scoring.scale, tiling, fill=False)
 
 
 def backward(
@@ -99,55 +156,24 @@ def backward(
     scoring: Scoring,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Launch the backward. See `reference.backward`."""
-    (tokens, heads, dim), (keys, kv_heads, dim_v) = q.shape, v.shape
+    (_, heads, dim), (keys, kv_heads, dim_v) = q.shape, v.shape
     tiling = config.backward_tiling(dim, dim_v).for_this_mode()
     grouped, in_parts = (heads != kv_heads and x for x in (not tiling.split, tiling.split))
-    grad_out, queries = as_batch(grad_out), as_batch(q)
-    prepared = prepare(grad_out[0], grad_lse, q, out, lse, tiling)
+    grad_out, q, chosen = as_batch(grad_out)[0], as_batch(q)[0], (indices, key_ranges)
+    prepared = prepare(grad_out, grad_lse, q, key_ranges, out, lse, tiling, fill=True)
     if grouped:
-        grad_k, grad_v = new_sums(k, tiling), new_sums(v, tiling.values)
+        grads: tuple[Tensor, ...] = (new_key_sums(k, tiling),)
     else:
         dtype = torch.float32 if in_parts else k.dtype
-        grad_k, grad_v = (k.new_empty(keys, heads, size, dtype=dtype) for size in (dim, dim_v))
-    inputs = {
-        "k": view_of(k),
-        "v": view_of(v),
-        "q_desc": tile_ops.describe(queries, tiling),
-        "q_tail_desc": tile_ops.describe_tail(queries, tiling),
-        "grad_out_desc": tile_ops.describe(grad_out, tiling.values),
-        "statistics_desc": tile_ops.describe_statistics(prepared.statistics, tiling),
-    }
-    for slab, mask in masks(indices, key_ranges, keys, tiling, of_keys=True):
-        topk_backward_kernel(
-            heads * ceil_div(len(slab), tiling.rows),
-            tiling,
-            **inputs,
-            mask=mask,
-            checksum_ptr=prepared.checksum,
-            grads=(prepared.sums, grad_k, grad_v),
-            slab_start=slab.start,
-            slab_end=slab.stop,
-            columns=mask.entries.shape[1],
-            padded_queries=tile_ops.padded_tokens(tokens),
-            padded_keys=tile_ops.padded_tokens(keys),
-            heads=heads,
-            kv_heads=kv_heads,
-            at_once=config.heads_at_once(tokens, tiling),
-            scoring=for_kernel(scoring, position_at),
-            GROUPED=grouped,
-        )
+        grads = tuple(k.new_empty(keys, heads, size, dtype=dtype) for size in (dim, dim_v))
+    _launch(grads, prepared, (grad_out, q, k, v), chosen, scoring, tiling)
     if grouped:
-        grad_k, grad_v = (
-            rounded(grad_k, k, scoring.scale, tiling),
-            rounded(grad_v, v, 1.0, tiling.values),
-        )
+        grads = rounded_keys(grads[0], k, v, scoring.scale, tiling)
     if in_parts:
-        grad_k, grad_v = (
-            x.unflatten(1, (kv_heads, -1)).sum(2).to(k.dtype) for x in (grad_k, grad_v)
-        )
+        grads = tuple(x.unflatten(1, (kv_heads, -1)).sum(2).to(k.dtype) for x in grads)
     if tiling.split:
-        chosen = indices, key_ranges
-        grad_q = backward_queries(grad_out[0], prepared.statistics, q, k, v, *chosen, scoring)
+        grad_q = backward_queries(grad_out, prepared.statistics, q, k, v, *chosen, scoring)
     else:
-        grad_q = rounded(prepared.sums, q, scoring.scale, tiling)
-    return grad_q, grad_k, grad_v, prepared.delta
+        grad_q = q.new_empty(q.shape)
+        round_queries(prepared.sums, key_ranges, grad_q, scoring.scale, tiling, fill=True)
+    return grad_q, grads[0], grads[1], prepared.delta

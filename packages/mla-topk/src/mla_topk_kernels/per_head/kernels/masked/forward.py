@@ -1,6 +1,5 @@
 """The forward under a mask. One program owns a tile of one head's queries, the last tile first."""
 
-import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -13,7 +12,7 @@ from ...._shared.triton_tools.scoring import (
     for_kernel,
 )
 from .. import config
-from ..primitives import as_batch, view_of, with_sink
+from ..primitives import as_batch, load_range, new_results, view_of, with_sink
 from .mask import Mask, masks, position_at, walk_of
 
 
@@ -35,6 +34,7 @@ def topk_forward_kernel(
     sinks: tl.int32,
     at_once: tl.int32,
     scoring: KernelScoring,
+    FILL: tl.constexpr,  # whether the queries that see no key get their results too
     TILING: tl.constexpr,
 ) -> None:
     out_ptr, lse_ptr = results
@@ -43,6 +43,9 @@ def topk_forward_kernel(
     head, turn = tile_ops.take_turns(tiles, heads, at_once)
     tile, batch = tiles - 1 - turn, 0 * head
     first = slab_start + tile * TILING.rows
+    if not FILL:  # noqa: SIM102 (the outer condition is decided when compiling)
+        if tl.load(mask.counts + tile) == 0:
+            return
 
     token = first + tile_ops.rows(TILING)
     queries = tile_ops.fetch_parts(row_pointers(q, batch, token, head), token < slab_end, TILING)
@@ -55,9 +58,12 @@ def topk_forward_kernel(
 
     out, lse = with_sink(out, lse, tl.load(sink_ptr + head, head < sinks, -float("inf")))
     token = first + tile_ops.rows(VALUES)
-    row = token.to(tl.int64) * heads + head
-    tile_ops.store(out_ptr + row * VALUES.dim, token < slab_end, out, VALUES)  # [queries, Dv]
-    tl.store(lse_ptr + row, lse, token < slab_end)
+    row, real = token.to(tl.int64) * heads + head, token < slab_end
+    if not FILL:
+        start, end = load_range(mask.key_ranges, token, real)
+        real = start < end
+    tile_ops.store(out_ptr + row * VALUES.dim, real, out, VALUES)  # [queries, Dv]
+    tl.store(lse_ptr + row, lse, real)
 
 
 def forward(
@@ -68,18 +74,22 @@ def forward(
     key_ranges: Tensor,
     sink: Tensor | None,
     scoring: Scoring,
+    begun: tuple[Tensor, Tensor, Tensor] | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Launch the forward. See `reference.forward`."""
-    (tokens, heads, dim), (keys, kv_heads, dim_v) = q.shape, v.shape
+    """Launch the forward. See `reference.forward`.
+
+    Given `begun`, from `new_results`, it writes into that, and skips the queries that see no key.
+    """
+    (_, heads, dim), (keys, kv_heads, dim_v) = q.shape, v.shape
     tiling = config.forward_tiling(dim, dim_v)
-    out, lse = q.new_empty(tokens, heads, dim_v), q.new_empty(tokens, heads, dtype=torch.float32)
+    out, lse, checksum = begun or new_results(q, v)
     k = as_batch(k)
     inputs = {
         "q": view_of(q),
         "k_desc": tile_ops.describe(k, tiling),
         "k_tail_desc": tile_ops.describe_tail(k, tiling),
         "v_desc": tile_ops.describe(as_batch(v), tiling.values),
-        "checksum_ptr": v.sum(dtype=torch.float32),
+        "checksum_ptr": checksum,
         "sink_ptr": lse if sink is None else sink.contiguous(),
     }
     for slab, mask in masks(indices, key_ranges, keys, tiling, of_keys=False):
@@ -97,5 +107,6 @@ def forward(
             sinks=0 if sink is None else heads,
             at_once=heads // kv_heads * config.heads_at_once(keys, tiling),
             scoring=for_kernel(scoring, position_at),
+            FILL=begun is None,
         )
     return out, lse

@@ -1,128 +1,163 @@
-"""Before and after the backward's loop: the queries' statistics, and rounding the fp32 sums.
+"""Before and after the backward's loop: the queries' statistics, and the fp32 sums of grad_q.
 
 One program owns a few tokens of one head. A head's sums are `[padded,width]`, then those of any
-tail.
+tail. With `fill`, the queries that see no key get their results too. Without it they are skipped.
 """
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ...._shared import flash, tile_ops
 from ...._shared.runtime.sizes import ceil_div
-from ...._shared.triton_tools.addressing import View, load_rows, row_pointers, store_rows
-from ..primitives import view_of
+from ...._shared.triton_tools.addressing import load_rows, row_pointers, store_rows
+from ..primitives import load_range, view_of
 
-_ROWS = 32
+_ROWS, _TILE = 32, tl.constexpr(tile_ops.LARGEST_TILE)
 
 
 class Prepared(NamedTuple):
+    """Also a kernel argument."""
+
     statistics: Tensor  # as `flash.store_statistics` writes them
     delta: Tensor  # [T,H]
     checksum: Tensor  # NaN if some query or upstream gradient is not finite
     sums: Tensor  # zeros for grad_q, unless the backward is split
 
 
-@triton.jit(do_not_specialize=["tokens", "padded", "heads"])
+@triton.jit
+def _sums_at(
+    ptr: tl.tensor, head: tl.tensor, first: tl.tensor, padded: tl.tensor, TILING: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where some rows' sums start, and their tails'."""
+    ptr += head.to(tl.int64) * padded * (TILING.width + TILING.tail_width)
+    first, tails_ptr = first.to(tl.int64), ptr + padded.to(tl.int64) * TILING.width
+    return ptr + first * TILING.width, tails_ptr + first * TILING.tail_width
+
+
+@triton.jit(do_not_specialize=["tokens", "padded", "heads", "fill"])
 def prepare_kernel(
-    grad_out: View,
-    out: View,
+    views: tl.tuple,  # of q, out and grad_out
+    ranges_ptr: tl.tensor,
     lse_ptr: tl.tensor,
     grad_lse_ptr: tl.tensor,
-    statistics_ptr: tl.tensor,
-    delta_ptr: tl.tensor,
-    checksum_ptr: tl.tensor,
+    results: Prepared,
     tokens: tl.tensor,
     padded: tl.tensor,
     heads: tl.tensor,
+    fill: tl.tensor,
     ROWS: tl.constexpr,
-    DIM: tl.constexpr,
+    TILING: tl.constexpr,
 ) -> None:
-    head = tl.program_id(0) % heads
-    token, batch = tl.program_id(0) // heads * ROWS + tl.arange(0, ROWS), 0 * head
+    q, out, grad_out = views
+    head, first = tl.program_id(0) % heads, tl.program_id(0) // heads * ROWS
+    if fill == 0:
+        tile = first // _TILE * _TILE + tl.arange(0, _TILE)
+        start, end = load_range(ranges_ptr, tile, tile < tokens)
+        if tl.max(end - start) <= 0:  # the loop never visits this tile
+            return
+    token, batch = first + tl.arange(0, ROWS), 0 * head
     real, row = token < tokens, token.to(tl.int64) * heads + head
-    upstream = load_rows(row_pointers(grad_out, batch, token, head), real, DIM)  # [ROWS, width]
-    outputs = load_rows(row_pointers(out, batch, token, head), real, DIM)
+    upstream = load_rows(row_pointers(grad_out, batch, token, head), real, TILING.values.dim)
+    outputs = load_rows(row_pointers(out, batch, token, head), real, TILING.values.dim)
+    queries = load_rows(row_pointers(q, batch, token, head), real, TILING.dim + TILING.tail_dim)
     # An empty row's output is zero, and its upstream gradient may be anything.
     delta = tl.sum(tl.where(outputs == 0, 0.0, upstream.to(tl.float32) * outputs), 1)
     delta -= tl.load(grad_lse_ptr + row, real, 0.0)
     poison = tile_ops.nan_if_nonfinite(upstream)
-    tl.store(delta_ptr + row, delta, real)
+    tl.store(results.delta + row, delta, real)
     lse = tl.load(lse_ptr + row, real, 0.0) + poison + 0 * delta
-    flash.store_statistics(statistics_ptr, head, token, padded, lse, tile_ops.finite(delta))
-    tl.store(checksum_ptr + 0 * token, poison, poison != 0)
+    flash.store_statistics(results.statistics, head, token, padded, lse, tile_ops.finite(delta))
+    poison += tile_ops.nan_if_nonfinite(queries)
+    tl.store(results.checksum + 0 * token, poison, poison != 0)
+    if not TILING.split:
+        sums_ptr, tails_ptr = _sums_at(results.sums, head, first, padded, TILING)
+        tl.store(sums_ptr + tl.arange(0, ROWS * TILING.width), 0.0)
+        if TILING.tail_dim:
+            tl.store(tails_ptr + tl.arange(0, ROWS * TILING.tail_width), 0.0)
 
 
-@triton.jit(do_not_specialize=["tokens", "padded", "heads"])
+@triton.jit(do_not_specialize=["tokens", "padded", "heads", "fill"])
 def round_kernel(
     sums_ptr: tl.tensor,
-    result_ptr: tl.tensor,
+    ranges_ptr: tl.tensor,
+    grad_q_ptr: tl.tensor,
     tokens: tl.tensor,
     padded: tl.tensor,
     heads: tl.tensor,
     scale: tl.tensor,
+    fill: tl.tensor,
     ROWS: tl.constexpr,
     TILING: tl.constexpr,
 ) -> None:
-    head, first = tl.program_id(0) % heads, (tl.program_id(0) // heads * ROWS).to(tl.int64)
+    head, first = tl.program_id(0) % heads, tl.program_id(0) // heads * ROWS
     token = first + tl.arange(0, ROWS)
-    sums_ptr += head.to(tl.int64) * padded * (TILING.width + TILING.tail_width)
-    rows = result_ptr + (token * heads + head) * (TILING.dim + TILING.tail_dim)
-    tile = tile_ops.read_sums(sums_ptr + first * TILING.width, ROWS, TILING.width)  # [ROWS, width]
-    store_rows(rows, token < tokens, tile * scale, TILING.dim)
+    start, end = load_range(ranges_ptr, token, token < tokens)
+    written = (start < end) | (token < tokens * fill)
+    if tl.max(written.to(tl.int32)) == 0:
+        return
+    sums_ptr, tails_ptr = _sums_at(sums_ptr, head, first, padded, TILING)
+    rows = grad_q_ptr + (token.to(tl.int64) * heads + head) * (TILING.dim + TILING.tail_dim)
+    tile = tile_ops.read_sums(sums_ptr, ROWS, TILING.width)  # [ROWS, width]
+    store_rows(rows, written, tile * scale, TILING.dim)
     if TILING.tail_dim:
-        sums_ptr += padded.to(tl.int64) * TILING.width + first * TILING.tail_width
-        tail = tile_ops.read_sums(sums_ptr, ROWS, TILING.tail_width)
-        store_rows(rows + TILING.dim, token < tokens, tail * scale, TILING.tail_dim)
-
-
-def new_sums(x: Tensor, tiling: tile_ops.Tiling) -> Tensor:
-    """Zeros for the gradient of `[T,H,D]`."""
-    shape = x.shape[1], tile_ops.padded_tokens(len(x)), tiling.width + tiling.tail_width
-    return x.new_zeros(shape, dtype=torch.float32)
+        tail = tile_ops.read_sums(tails_ptr, ROWS, TILING.tail_width)
+        store_rows(rows + TILING.dim, written, tail * scale, TILING.tail_dim)
 
 
 def prepare(
-    grad_out: Tensor, grad_lse: Tensor, q: Tensor, out: Tensor, lse: Tensor, tiling: tile_ops.Tiling
+    grad_out: Tensor,
+    grad_lse: Tensor,
+    q: Tensor,
+    key_ranges: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    tiling: tile_ops.Tiling,
+    fill: bool,
 ) -> Prepared:
-    tokens, heads, dim_v = out.shape
-    padded = tile_ops.padded_tokens(tokens)
+    (tokens, heads), padded = lse.shape, tile_ops.padded_tokens(len(lse))
+    sums = lse.new_empty(0 if tiling.split else heads, padded, tiling.width + tiling.tail_width)
     statistics, delta = lse.new_empty(heads, 2, padded), lse.new_empty(tokens, heads)
-    sums = lse.new_empty(0) if tiling.split else new_sums(q, tiling)
-    result = Prepared(statistics, delta, q.sum(dtype=torch.float32), sums)
+    results = Prepared(statistics, delta, lse.new_zeros(1), sums)
     prepare_kernel[(heads * padded // _ROWS,)](
-        grad_out=view_of(grad_out),
-        out=view_of(out),
+        views=tuple(map(view_of, (q, out, grad_out))),
+        ranges_ptr=key_ranges.contiguous(),
         lse_ptr=lse.contiguous(),
         grad_lse_ptr=grad_lse.contiguous(),
-        statistics_ptr=statistics,
-        delta_ptr=delta,
-        checksum_ptr=result.checksum,
+        results=results,
         tokens=tokens,
         padded=padded,
         heads=heads,
-        ROWS=_ROWS,
-        DIM=dim_v,
-        enable_fp_fusion=True,
-    )
-    return result
-
-
-def rounded(sums: Tensor, like: Tensor, scale: float, tiling: tile_ops.Tiling) -> Tensor:
-    """Scale `new_sums`, and return them in the shape and dtype of `like`."""
-    (tokens, heads, _), result = like.shape, like.new_empty(like.shape)
-    round_kernel[(heads * ceil_div(tokens, _ROWS),)](
-        sums_ptr=sums,
-        result_ptr=result,
-        tokens=tokens,
-        padded=sums.shape[1],
-        heads=heads,
-        scale=scale,
+        fill=int(fill),
         ROWS=_ROWS,
         TILING=tiling,
         enable_fp_fusion=True,
     )
-    return result
+    return results
+
+
+def round_queries(
+    sums: Tensor,
+    key_ranges: Tensor,
+    grad_q: Tensor,
+    scale: float,
+    tiling: tile_ops.Tiling,
+    fill: bool,
+) -> None:
+    """Write the scaled sums to `grad_q`."""
+    tokens, heads, _ = grad_q.shape
+    round_kernel[(heads * ceil_div(tokens, _ROWS),)](
+        sums_ptr=sums,
+        ranges_ptr=key_ranges.contiguous(),
+        grad_q_ptr=grad_q,
+        tokens=tokens,
+        padded=sums.shape[1],
+        heads=heads,
+        scale=scale,
+        fill=int(fill),
+        ROWS=_ROWS,
+        TILING=tiling,
+        enable_fp_fusion=True,
+    )

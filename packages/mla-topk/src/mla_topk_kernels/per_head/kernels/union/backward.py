@@ -1,6 +1,8 @@
 """The backward over each group's union of keys. `groups` says what one program owns.
 
 It keeps grad_q, and adds grad_v and grad_k to fp32 sums, in which each key of a head has one row.
+Those adds make a gathered key cost a fifth to a half more than one in a contiguous tile. So the
+queries whose unions are *crowded*, that is most of what they see, are left to `masked`.
 """
 
 import torch
@@ -9,18 +11,15 @@ import triton.language as tl
 from torch import Tensor
 
 from ...._shared import flash, tile_ops
-from ...._shared.runtime.sizes import ceil_div
 from ...._shared.scoring import Scoring
-from ...._shared.tile_ops.scatter import read_rows
-from ...._shared.triton_tools.addressing import row_pointers, store_rows
+from ...._shared.triton_tools.addressing import row_pointers
 from ...._shared.triton_tools.counters import counter_at, draw_ticket, new_counters
 from ...._shared.triton_tools.scoring import KernelScoring, for_kernel
-from .. import config
+from .. import config, masked
+from ..key_sums import new_key_sums, rounded_keys
 from ..primitives import log2_lse, view_of
 from .groups import Groups, Own, own_rows, own_share, position_at, walk_of
 from .lists import Union, unions
-
-_ROWS = 16
 
 
 @triton.jit
@@ -91,34 +90,6 @@ def union_backward_kernel(
     tile_ops.store(grad_q_ptr, real, grad_q * scoring.scale, TILING)  # [rows, width]
 
 
-@triton.jit(do_not_specialize=["keys", "kv_heads"])
-def round_keys_kernel(
-    sums_ptr: tl.tensor,
-    grad_k_ptr: tl.tensor,
-    grad_v_ptr: tl.tensor,
-    keys: tl.tensor,
-    kv_heads: tl.tensor,
-    scale: tl.tensor,
-    ROWS: tl.constexpr,
-    TILING: tl.constexpr,
-) -> None:
-    VALUES: tl.constexpr = TILING.values
-    head = (tl.program_id(0) % kv_heads).to(tl.int64)
-    key = (tl.program_id(0) // kv_heads * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    sums_ptr += (head * keys + key) * TILING.channels
-    row, real = key * kv_heads + head, key < keys
-    grad_v = read_rows(sums_ptr, real, VALUES.width)  # [ROWS, width]
-    store_rows(grad_v_ptr + row * VALUES.dim, real, grad_v, VALUES.dim)
-    sums_ptr, grad_k_ptr = (
-        sums_ptr + VALUES.width,
-        grad_k_ptr + row * (TILING.dim + TILING.tail_dim),
-    )
-    store_rows(grad_k_ptr, real, read_rows(sums_ptr, real, TILING.width) * scale, TILING.dim)
-    if TILING.tail_dim:
-        tail = read_rows(sums_ptr + TILING.width, real, TILING.tail_width)
-        store_rows(grad_k_ptr + TILING.dim, real, tail * scale, TILING.tail_dim)
-
-
 def _counters(programs: int, k: Tensor) -> Tensor | None:
     if not torch.are_deterministic_algorithms_enabled():
         return None
@@ -138,15 +109,20 @@ def backward(
     out: Tensor,
     lse: Tensor,
     scoring: Scoring,
+    longest: int,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Launch the backward. See `reference.backward`."""
-    (keys, kv_heads, dim), dim_v = k.shape, v.shape[2]
+    """Launch the backward, for queries that see up to `longest` keys. See `reference.backward`."""
+    (keys, _, dim), dim_v = k.shape, v.shape[2]
     tiling = config.union_backward_tiling(dim, dim_v)
     groups, checksum = Groups.of(q, k, tiling), k.sum(dtype=torch.float32)
     grad_q, delta = q.new_empty(q.shape), lse.new_empty(lse.shape)
-    sums, inputs = lse.new_zeros(kv_heads, keys, tiling.channels), tuple(map(view_of, (q, k, v)))
+    sums, inputs = new_key_sums(k, tiling), tuple(map(view_of, (q, k, v)))
     saved = view_of(out), view_of(grad_out), lse.contiguous(), grad_lse.contiguous()
-    for slab, union in unions(indices, key_ranges, keys, groups.queries, tiling.step):
+    leaves = config.leaves_crowded(groups.queries * indices.shape[1], longest, tiling)
+    crowded = key_ranges.new_empty(key_ranges.shape) if leaves else None
+    for slab, union in unions(
+        indices, key_ranges, keys, groups.queries, tiling.step, crowded=crowded
+    ):
         arguments = groups.arguments(q, k, slab, union)
         counters = _counters(arguments["programs"], k)
         union_backward_kernel(
@@ -160,16 +136,9 @@ def backward(
             keys=keys,
             scoring=for_kernel(scoring, position_at),
         )
-    grad_k, grad_v = k.new_empty(k.shape), v.new_empty(v.shape)
-    round_keys_kernel[(kv_heads * ceil_div(keys, _ROWS),)](
-        sums_ptr=sums,
-        grad_k_ptr=grad_k,
-        grad_v_ptr=grad_v,
-        keys=keys,
-        kv_heads=kv_heads,
-        scale=scoring.scale,
-        ROWS=_ROWS,
-        TILING=tiling,
-        enable_fp_fusion=True,
-    )
-    return grad_q, grad_k, grad_v, delta
+    if crowded is not None:
+        del union, arguments  # so that the masks can take their memory
+        masked.add_backward(
+            (grad_q, sums), grad_out, grad_lse, q, k, v, indices, crowded, out, lse, scoring
+        )
+    return grad_q, *rounded_keys(sums, k, v, scoring.scale, tiling), delta

@@ -1,6 +1,9 @@
-"""The forward over each group's union of keys. `groups` says what one program owns."""
+"""The forward over each group's union of keys. `groups` says what one program owns.
 
-import torch
+Where no second program shares the multiprocessor and hides the gathering, it leaves the queries
+with crowded unions to `masked`, as `backward` does.
+"""
+
 import triton.language as tl
 from torch import Tensor
 
@@ -8,8 +11,8 @@ from ...._shared import flash, tile_ops
 from ...._shared.scoring import Scoring
 from ...._shared.triton_tools.addressing import row_pointers
 from ...._shared.triton_tools.scoring import KernelScoring, for_kernel
-from .. import config
-from ..primitives import view_of, with_sink
+from .. import config, masked
+from ..primitives import new_results, view_of, with_sink
 from .groups import Groups, own_rows, own_share, position_at, walk_of
 from .lists import Union, unions
 
@@ -59,13 +62,18 @@ def forward(
     key_ranges: Tensor,
     sink: Tensor | None,
     scoring: Scoring,
+    longest: int,
 ) -> tuple[Tensor, Tensor]:
-    """Launch the forward. See `reference.forward`."""
+    """Launch the forward, for queries that see up to `longest` keys. See `reference.forward`."""
     tiling = config.union_forward_tiling(q.shape[2], v.shape[2])
-    out, lse = q.new_empty(*q.shape[:2], v.shape[2]), q.new_empty(q.shape[:2], dtype=torch.float32)
+    out, lse, checksum = begun = new_results(q, v)
     groups, inputs = Groups.of(q, k, tiling), tuple(map(view_of, (q, k, v)))
-    given = v.sum(dtype=torch.float32), lse if sink is None else sink.contiguous()
-    for slab, union in unions(indices, key_ranges, len(k), groups.queries, tiling.step, check=True):
+    given = checksum, lse if sink is None else sink.contiguous()
+    leaves = config.leaves_crowded(groups.queries * indices.shape[1], longest, tiling)
+    crowded = key_ranges.new_empty(key_ranges.shape) if leaves and tiling.tail_dim else None
+    for slab, union in unions(
+        indices, key_ranges, len(k), groups.queries, tiling.step, check=True, crowded=crowded
+    ):
         union_forward_kernel(
             **groups.arguments(q, k, slab, union),
             tiling=tiling,
@@ -75,4 +83,7 @@ def forward(
             sinks=0 if sink is None else len(sink),
             scoring=for_kernel(scoring, position_at),
         )
+    if crowded is not None:
+        del union  # so that the masks can take its memory
+        masked.forward(q, k, v, indices, crowded, sink, scoring, begun)
     return out, lse

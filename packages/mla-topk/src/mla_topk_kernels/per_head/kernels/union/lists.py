@@ -2,9 +2,10 @@
 
 A *group* is as many neighbouring queries as fill a program's rows with their heads of one KV head.
 Its union is the list of the keys that any of them chose. All heads share it.
-Two kernels make it from the marks:
+These kernels make it from the marks:
 
     unite    one program a group: list the keys that are marked for any of its queries
+    leave    one program a run of groups: empty their lists if those are crowded (see `backward`)
     pack     one program a run of a list's tiles: pack each query's bits as the loop reads them
 
 Each pass makes its lists again, since to keep them would take several times the indices' memory.
@@ -38,11 +39,6 @@ class Union(NamedTuple):
     key_ranges: Any
 
 
-@triton.jit
-def _either(a: tl.tensor, b: tl.tensor) -> tl.tensor:
-    return a | b
-
-
 @triton.jit(do_not_specialize=["slab_start", "slab_size", "queries", "words", "capacity"])
 def unite_kernel(
     bits_ptr: tl.tensor,
@@ -69,7 +65,7 @@ def unite_kernel(
             row = (some + tl.arange(0, _QUERIES)).to(tl.int64)[:, None]
             marks |= tl.load(bits_ptr + row * words + word, (row < end) & (word < end_word), 0)
         bit = tl.arange(0, 32)[None, :]
-        chosen = tl.reduce(marks, 0, _either)[:, None] >> bit & 1  # [words, 32]
+        chosen = tl.reduce_or(marks, 0)[:, None] >> bit & 1  # [words, 32]
         key, each = 32 * word[:, None] + bit, tl.sum(chosen, 1)
         place = (count + tl.cumsum(each) - each)[:, None] + tl.cumsum(chosen, 1) - 1
         tl.store(keys_ptr + place, key, chosen != 0)
@@ -79,6 +75,30 @@ def unite_kernel(
     spare = tl.arange(0, STEP)
     tl.store(keys_ptr + count + spare, last, spare < (-count & STEP - 1))
     tl.store(union.counts + group, count)
+
+
+@triton.jit(do_not_specialize=["slab_start", "slab_size", "queries", "run"])
+def leave_kernel(
+    union: Union,
+    crowded_ptr: tl.tensor,
+    slab_start: tl.tensor,
+    slab_size: tl.tensor,
+    queries: tl.tensor,
+    run: tl.tensor,
+    share: tl.tensor,
+    RUN: tl.constexpr,
+) -> None:
+    query = tl.program_id(0) * run + tl.arange(0, RUN)
+    real, token = (tl.arange(0, RUN) < run) & (query < slab_size), slab_start + query
+    start, end = load_range(union.key_ranges, token, real)
+    count = tl.load(union.counts + query // queries, real, 0)
+    crowded = tl.sum(count - share * tl.maximum(end - start, 0)) > 0
+    tl.debug_barrier()  # all counts have been read
+    tl.store(
+        union.counts + query // queries, tl.where(crowded, 0, count), real & (query % queries == 0)
+    )
+    tl.store(crowded_ptr + 2 * token, start, real)
+    tl.store(crowded_ptr + 2 * token + 1, tl.where(crowded, end, start), real)
 
 
 @triton.jit(do_not_specialize=["slab_size", "queries", "words", "capacity"])
@@ -122,10 +142,12 @@ def unions(
     *,
     check: bool = False,
     for_target: bool = False,
+    crowded: Tensor | None = None,
 ) -> Iterator[tuple[range, Union]]:
     """Give each slab with the lists of its groups of `queries`, which the next overwrites.
 
     `check` refuses repeats. Lists `for_target` have each key's place, and no masks.
+    `crowded` receives the key ranges of the queries that are left, and empty ones for the others.
     """
     indices, key_ranges = adjacent_slots(indices), key_ranges.contiguous()
     capacity = ceil_div(min(keys, queries * indices.shape[1]), step) * step
@@ -147,6 +169,19 @@ def unions(
         unite_kernel[(groups,)](
             **common, slab_start=slab.start, PLACES=for_target, num_warps=8, enable_fp_fusion=True
         )
+        if crowded is not None:
+            run = config.CROWDED_RUN // queries * queries
+            leave_kernel[(ceil_div(len(slab), run),)](
+                union=union,
+                crowded_ptr=crowded,
+                slab_start=slab.start,
+                slab_size=len(slab),
+                queries=queries,
+                run=run,
+                share=config.CROWDED,
+                RUN=config.CROWDED_RUN,
+                enable_fp_fusion=True,
+            )
         if not for_target:
             pack_kernel[(groups * ceil_div(capacity, _TILES.value * step),)](
                 **common, enable_fp_fusion=True

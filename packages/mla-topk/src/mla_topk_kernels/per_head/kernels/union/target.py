@@ -63,11 +63,14 @@ def union_mass_kernel(
     ROWS: tl.constexpr = TILES.rows
     KEYS: tl.constexpr = TILES.keys
     QUERIES: tl.constexpr = ROWS // MEMBERS
+    TOGETHER: tl.constexpr = min(MEMBERS, 2)
     first, ratio = slab_start + tl.program_id(0) // shares * queries, heads // kv_heads
     group = (first - lists_start) // queries
     queries, parts = tl.minimum(queries, slab_end - first), tl.cdiv(ratio, MEMBERS)
-    # Spare rows repeat a query or a head that exists.
+    # A thread holds rows r and r + 8. They get two heads of one query, which it sums `TOGETHER`
+    # with no shuffle. Spare rows repeat a query or a head that exists.
     row, query = tl.arange(0, TILES.rows), tl.arange(0, QUERIES)[:, None]
+    row = row // 16 * 16 + row % 8 * 2 + row // 8 % 2
     token = first + tl.minimum(row // MEMBERS, queries - 1)
     end = load_range(union.key_ranges, token, True)[1]
     keys_ptr, slot = union.keys + group.to(tl.int64) * capacity, tl.arange(0, TILES.keys)
@@ -76,7 +79,7 @@ def union_mass_kernel(
     share, count = tl.program_id(0) % shares, tl.load(union.counts + group)
     for at in tl.range(share * KEYS, count, shares * KEYS, flatten=TILES.prefetches == "tiles"):
         key = tl.load(keys_ptr + at + slot)
-        mass = tl.zeros([ROWS, KEYS], tl.float32)
+        mass = tl.zeros([ROWS // TOGETHER, KEYS], tl.float32)
         for item in range(kv_heads * parts):
             kv_head, member = item // parts, item % parts * MEMBERS + row % MEMBERS
             head = kv_head * ratio + tl.minimum(member, ratio - 1)
@@ -90,8 +93,10 @@ def union_mass_kernel(
                 for channel in tl.static_range(0, DIM, tl.constexpr(TILES.channels)):
                     products = _add_products(rows, channel, products, DIM, TILES)
             where = pair(scoring, head[:, None], end[:, None] - 1, key[None, :])
-            mass += probabilities(products, log2_lse(lse)[:, None], scoring, where)
-        summed = tl.sum(mass.reshape(QUERIES, MEMBERS, KEYS), 1)
+            p = probabilities(products, log2_lse(lse)[:, None], scoring, where)
+            p = p.reshape(ROWS // 16, 2, 8, KEYS).permute(0, 2, 1, 3)
+            mass += tl.sum(p.reshape(ROWS // TOGETHER, TOGETHER, KEYS), 1)
+        summed = tl.sum(mass.reshape(QUERIES, MEMBERS // TOGETHER, KEYS), 1)
         tl.store(mass_ptr + tl.multiple_of(at, 16) + slot[None, :], summed, query < queries)
 
 
