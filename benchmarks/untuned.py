@@ -5,6 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from every_op import Call, randn
 from methods import METHODS
 from torch import Tensor
@@ -17,11 +18,12 @@ import qksparse_kernels as qksparse
 from attn_kernels_shared.demo.model import Method
 from attn_kernels_shared.dev import bench
 from attn_kernels_shared.dev.dense import dense_attention
-from attn_kernels_shared.dev.testing import random_indices
+from attn_kernels_shared.dev.testing import capture, random_indices
 from attn_kernels_shared.figures import Row
 from mosaic_kernels.testing import random_blocks
 
 Step = Callable[[], object]
+TOPK, LATENT = 1500, 320
 
 
 class Shape(NamedTuple):
@@ -57,11 +59,62 @@ def branches(x: Shape) -> Step:
     return x.step(lambda *y: mosaic.mosaic_attn_func(*y, *options), randn(3, *x[:3], 1))
 
 
-def top_k(x: Shape) -> Step:
+def _chosen(x: Shape) -> tuple[Tensor, Tensor]:
     visible = torch.arange(x.tokens, device="cuda") + 1
-    indices = random_indices(visible, 1500, overlapping=True).repeat(x.batch, 1)
-    offsets = x.tokens * torch.arange(x.batch + 1)
-    return x.step(lambda *y: mla.topk_attn(*(z.flatten(0, 1) for z in y), indices, offsets)[0])
+    indices = random_indices(visible, TOPK, overlapping=True).repeat(x.batch, 1)
+    return indices, x.tokens * torch.arange(x.batch + 1)
+
+
+def top_k(x: Shape) -> Step:
+    chosen = _chosen(x)
+    return x.step(lambda *y: mla.topk_attn(*(z.flatten(0, 1) for z in y), *chosen)[0])
+
+
+def latent(x: Shape) -> Step:
+    chosen, tokens = _chosen(x), x.batch * x.tokens
+    inputs = [randn(tokens, x.heads, LATENT), randn(tokens, LATENT)]
+    return Call(lambda *y: mla.sparse_mla(*y, *chosen, dim_v=LATENT - 64)[0], inputs, 1).whole()
+
+
+def decoding(make: Callable[..., Step], x: Shape) -> Step:
+    """One new token for each sequence, replayed from a CUDA graph."""
+    q, k, v = (randn(*x[:2], n, x.dim) for n in (x.heads, x.kv_heads, x.kv_heads))
+    step = make(q, k, v)
+    step()
+    graph = capture(step)
+    return lambda: (graph.replay(), step)  # which keeps the tensors that the graph reads
+
+
+def _slots(k: Tensor) -> Tensor:
+    keys = torch.rand(k.shape[:2], device="cuda").argsort()[:, :TOPK]
+    return (keys + k.shape[1] * torch.arange(len(k), device="cuda")[:, None]).int()
+
+
+def delta_step(*prompt: Tensor) -> Step:
+    cache = deltaformer.DeltaFormerCache(prompt[0].shape[1] + 1024)
+    deltaformer.deltaformer_decode(*prompt, cache=cache)
+    return partial(deltaformer.deltaformer_decode, *(x[:, :1] for x in prompt), cache=cache)
+
+
+def hashed_step(*prompt: Tensor) -> Step:
+    inputs = [*prompt, *(torch.randint(12, x.shape[:3], device="cuda").int() for x in prompt[:2])]
+    cache = qksparse.QKSparseCache(prompt[0].shape[1] + 1024)
+    qksparse.hash_sparse_attn(*inputs, cache=cache)
+    return partial(qksparse.hash_sparse_attn, *(x[:, :1] for x in inputs), cache=cache)
+
+
+def top_k_step(q: Tensor, k: Tensor, v: Tensor) -> Step:
+    return partial(mla.topk_attn_decode, q[:, 0], k, v, _slots(k))
+
+
+def latent_step(q: Tensor, k: Tensor, v: Tensor) -> Step:
+    inputs = randn(len(q), q.shape[2], LATENT), randn(*k.shape[:2], LATENT), _slots(k)
+    return partial(mla.sparse_mla_decode, *inputs, dim_v=LATENT - 64)
+
+
+def dense_step(q: Tensor, k: Tensor, v: Tensor) -> Step:
+    by_head = (x.transpose(1, 2).contiguous() for x in (q[:, :1], k, v))
+    return partial(F.scaled_dot_product_attention, *by_head, enable_gqa=True)
 
 
 def layer(method: Method, x: Shape) -> Step:
@@ -95,6 +148,7 @@ CASES: dict[str, tuple[Callable[[Shape], Step], Callable[[Shape], Step]]] = {
     "qk_sparse_attn, half dropped": (partial(labelled, qksparse.qk_sparse_attn, 2), _causal),
     "hash_sparse_attn, 12 buckets": (partial(labelled, qksparse.hash_sparse_attn, 12), _causal),
     "topk_attn, K=1500": (top_k, _causal),
+    "sparse_mla, K=1500, a latent of 320/256": (latent, _causal),
     "mosaic_sparse_attn, blocks of 320": (partial(selected, 320), _full),
     "mosaic_sparse_attn, blocks of 96": (partial(selected, 96), _full),
     "mosaic_attn_func, blocks of 192": (branches, _full),
@@ -102,6 +156,15 @@ CASES: dict[str, tuple[Callable[[Shape], Step], Callable[[Shape], Step]]] = {
         f"the demo's {name} layer": (partial(layer, METHODS[name][0]), partial(layer, Fastest))
         for name in METHODS
         if name != "dense"
+    },
+    **{
+        name: (partial(decoding, step), partial(decoding, dense_step))
+        for name, step in {
+            "deltaformer_decode": delta_step,
+            "hash_sparse_attn, a cached step": hashed_step,
+            "topk_attn_decode": top_k_step,
+            "sparse_mla_decode": latent_step,
+        }.items()
     },
 }
 

@@ -39,6 +39,16 @@ def test_at_size(heads, topk, dim, dtype):
     assert_matches_definition(x, sink, key_ranges=last_queries(280, 4096), sm_scale=0.1352)
 
 
+@pytest.mark.parametrize(
+    ("heads", "dim", "dim_v"),
+    [(32, 320, 256), (40, 288, 256), (70, 128, 64), (14, 448, 448), (8, 544, 512), (64, 576, 128)],
+)
+def test_ragged_rows_of_other_latents(heads, dim, dim_v):
+    x = make(150, heads, 200, dim, dim_v, keys=900)
+    x.indices[torch.rand(150, 200) < 0.2] = -1
+    assert_matches_definition(x, key_ranges=last_queries(150, 900))
+
+
 @pytest.mark.parametrize(("card", "heads"), [(80, 128), (86, 128), (86, 8)])
 def test_other_gpus_kernels(card, heads):
     x = make(140, heads, 2048, keys=4096)
@@ -48,7 +58,12 @@ def test_other_gpus_kernels(card, heads):
 
 @pytest.mark.parametrize(
     ("heads", "dim", "dim_v", "dtype"),
-    [(128, 576, 512, torch.bfloat16), (16, 576, 512, torch.float16), (70, 40, 32, torch.bfloat16)],
+    [
+        (128, 576, 512, torch.bfloat16),
+        (16, 576, 512, torch.float16),
+        (70, 40, 32, torch.bfloat16),
+        (40, 288, 256, torch.bfloat16),
+    ],
 )
 def test_ragged_gradients_repeat(heads, dim, dim_v, dtype, monkeypatch):
     monkeypatch.setattr(
@@ -67,7 +82,7 @@ def test_ragged_gradients_repeat(heads, dim, dim_v, dtype, monkeypatch):
     assert_repeats(lambda: results_of(op, x, probe))
 
 
-@pytest.mark.parametrize(("heads", "dim", "dim_v"), [(128, 576, 512), (4, 40, 32)])
+@pytest.mark.parametrize(("heads", "dim", "dim_v"), [(128, 576, 512), (40, 288, 256), (4, 40, 32)])
 def test_ragged_rows_swept_in_step(heads, dim, dim_v, monkeypatch):
     monkeypatch.setattr("mla_topk_kernels._shared.gathering.sweep.CACHED_BYTES", 0)
     x = make(700, heads, 330, dim, dim_v)
@@ -168,5 +183,6 @@ def test_a_gpu_other_than_the_current_one():
 def test_sanitizer_finds_no_bad_access(sanitize):
     assert "ERROR SUMMARY: 0 errors" in sanitize(
         "mla_|plan_tiles|(sort|unite|distinct)_indices|topk_|union_|write_latents|(mark|arrange|"
-        "list|prepare|round|round_keys|mass|pick|unite|pack|decode|merge|backward|add_shares)_kernel"
+        "list|prepare|round|round_keys|mass|pick|unite|leave|pack|decode|merge|backward|add_shares)"
+        "_kernel"
     )

@@ -37,7 +37,7 @@ def build_backward(
 ) -> Choice:
     """Choose the backward's kernels and start compiling them, which the forward can do early."""
     (_, heads, dim), gpu, maths = q.shape, tools.gpu_of(q), Maths.of(scoring)
-    on_hopper = config.fits_hopper_kernels(gpu, dim, dim_v)
+    on_hopper = config.fits_hopper_backward(gpu, dim, dim_v)
     deterministic = torch.are_deterministic_algorithms_enabled()
     kernel, team = None, 1
     if on_hopper and not deterministic and maths is None:
@@ -46,7 +46,7 @@ def build_backward(
     in_step = on_hopper and not deterministic and sweep.sweeps(kv, indices)
     if on_hopper:
         shares = dtype_name(share_dtype(q)) if deterministic else None
-        options = dtype_name(q.dtype), dim, adds_mass, shares, team > 1, maths
+        options = dtype_name(q.dtype), dim, dim_v, adds_mass, shares, team > 1, maths
         kernel = tools.build(backward_hopper_kernel, gpu, *options, own_barriers=True)
     if with_mass and not adds_mass:
         build_target(q, indices.shape[1], scoring)

@@ -1,4 +1,4 @@
-"""The backward on Hopper, for 512 value channels.
+"""The backward on Hopper.
 
     grad_scores = scale·P ∘ (grad_out·vᵀ - delta)
     grad_q = grad_scores·kv        grad_kv += grad_scoresᵀ·q + Pᵀ·grad_out
@@ -6,7 +6,7 @@
 One program owns 64 heads: of one query, or of several (see `teams`). Its time is set by how fast L2
 can add into grad_kv, so one warp group does nothing else, and is kept a tile behind the others:
 
-    scorer      computes P and grad_scores, as [slots, heads], and grad_q's first 256 channels
+    scorer      computes P and grad_scores, as [slots, heads], and up to half of grad_q
     loader      gathers the kv tile, and computes the rest of grad_q
     scatterer   takes P and grad_scores into registers, and turns them into grad_kv piece by piece
 
@@ -29,6 +29,7 @@ from ..._shared.gathering.loads import (
     Signature,
     gather,
     load_heads,
+    padded,
     read_indices,
     resolve_rows,
     share_rows,
@@ -41,8 +42,6 @@ from .primitives import add_mass, compute_delta, log2_lse
 from .scoring import Maths, exponent
 
 HEADS = 64
-_HALF = 256
-_VALUES = 512
 _PIECE = 32  # channels of grad_kv that are computed and sent together: one 128-byte line
 
 
@@ -72,10 +71,12 @@ def _scatter_tile(
 ) -> None:
     """Emit the scatter of one tile. One piece's products run while the one before is sent."""
 
+    dim, dim_v = grad_kv.shape[1].value, upstream.shape[1].value
+
     @T.macro
     def multiply(piece: Buffer, channel: int) -> None:
         T.wgmma_gemm(grad_scores, queries[:, channel : channel + _PIECE], piece, clear_accum=True)
-        if channel < _VALUES:
+        if channel < dim_v:
             T.wgmma_gemm(p, upstream[:, channel : channel + _PIECE], piece)
 
     @T.macro
@@ -84,23 +85,32 @@ def _scatter_tile(
         T.warpgroup_fence_operand(piece, num_regs=_PIECE // 2)
         fragments.scatter(grad_kv, channel, piece, targets, add)
 
-    channels = range(0, queries.shape[1].value, _PIECE)
+    channels = range(0, dim, _PIECE)
     for step, channel in enumerate(channels):
         multiply(pieces[step % 2], channel)
         if step > 0:
-            send(pieces[1 - step % 2], channel - _PIECE, 2 if channel < _VALUES else 1)
-    send(pieces[1], channels[-1], 0)
+            send(pieces[1 - step % 2], channel - _PIECE, 2 if channel < dim_v else 1)
+    send(pieces[step % 2], channel, 0)
 
 
 def backward_hopper_kernel(
-    dtype: str, dim: int, with_mass: bool, shares: str | None, in_teams: bool, maths: Maths | None
+    dtype: str,
+    dim: int,
+    dim_v: int,
+    with_mass: bool,
+    shares: str | None,
+    in_teams: bool,
+    maths: Maths | None,
 ) -> Any:
     """Given the dtype of `shares`, it stores those in the place of adding to grad_kv.
 
     `in_teams`, it takes the results of `teams.unite` for its indices and its plan. A team's
     heads are of several queries, so that is for plain scores only.
     """
-    sig = Signature(dtype, dim, _VALUES)
+    sig, width = Signature(dtype, dim, dim_v), padded(dim)
+    # grad_q's parts end here and at `dim`. An accumulator has at most four chunks.
+    end = min(dim // CHUNK, 8) * CHUNK
+    half = end // (2 * CHUNK) * CHUNK
 
     @T.prim_func
     def mla_backward_hopper(
@@ -122,9 +132,9 @@ def backward_hopper_kernel(
     ) -> None:
         items = sig.tokens * T.ceildiv(sig.heads, HEADS)
         with T.Kernel(items, threads=3 * GROUP, prelude=PRELUDE) as program:
-            queries = T.alloc_shared((HEADS, dim), dtype)
-            upstream = T.alloc_shared((HEADS, _VALUES), dtype)
-            keys = T.alloc_shared((1, TILE, dim), dtype)
+            queries = T.alloc_shared((HEADS, width), dtype)
+            upstream = T.alloc_shared((HEADS, dim_v), dtype)
+            keys = T.alloc_shared((1, TILE, width), dtype)
             p_shared = T.alloc_shared((TILE, HEADS), dtype)
             grad_shared = T.alloc_shared((TILE, HEADS), dtype)
             tile_rows = T.alloc_shared((2, TILE), "int32")
@@ -151,7 +161,7 @@ def backward_hopper_kernel(
 
             elif T.get_thread_binding() < GROUP:
                 T.set_max_nreg(200, 1)
-                left = T.alloc_fragment((HEADS, _HALF), "float32")
+                left = T.alloc_fragment((HEADS, half), "float32")
                 product = T.alloc_fragment((TILE, HEADS), "float32")
                 rounded = T.alloc_fragment((TILE, HEADS), dtype)
                 slopes = T.alloc_fragment((TILE, HEADS), "float32")
@@ -201,22 +211,22 @@ def backward_hopper_kernel(
                     T.barrier_arrive(grad_ready)
 
                     T.barrier_wait(grad_ready, tile & 1)
-                    T.wgmma_gemm(grad_shared, keys[0, :, :_HALF], left, transpose_A=True)
+                    T.wgmma_gemm(grad_shared, keys[0, :, :half], left, transpose_A=True)
                     T.wait_wgmma(0)
-                    T.warpgroup_fence_operand(left, num_regs=128)
+                    T.warpgroup_fence_operand(left, num_regs=half // 2)
                     T.barrier_arrive(keys_free)
                 fragments.store(grad_q, token, first_head, 0, left, end_head)
 
             elif T.get_thread_binding() < 2 * GROUP:
                 T.set_max_nreg(192, 1)
-                right = T.alloc_fragment((HEADS, _HALF), "float32")
-                rest = T.alloc_fragment((HEADS, CHUNK), "float32")
+                right = T.alloc_fragment((HEADS, end - half), "float32")
+                rest = T.alloc_fragment((HEADS, max(dim - end, _PIECE)), "float32")
                 rows = T.alloc_local((4,), "int32")
                 start, visible, length = plan[token, 0], plan[token, 1], plan[token, 2]
                 read = partial(teams.read_entries, length=length) if in_teams else read_indices
                 read(rows, indices, token, first_tile)
                 T.clear(right)
-                if dim > _VALUES:
+                if dim > end:
                     T.clear(rest)
                 sweep.wait_for_wave(clock, visible, dim)
                 for tile in T.serial(tiles):
@@ -227,23 +237,23 @@ def backward_hopper_kernel(
                     T.barrier_arrive(keys_ready)
                     if in_teams:
                         teams.keep_rows(rows)
-                    gather(keys, 0, kv, rows, 0, dim // CHUNK)
+                    gather(keys, 0, kv, rows, 0, width // CHUNK)
                     T.cp_async_barrier_noinc(keys_ready[0])
                     read(rows, indices, token, first_tile + tile + 1)
 
                     T.barrier_wait(grad_ready, tile & 1)
-                    T.wgmma_gemm(grad_shared, keys[0, :, _HALF:_VALUES], right, transpose_A=True)
-                    if dim > _VALUES:
-                        T.wgmma_gemm(grad_shared, keys[0, :, _VALUES:], rest, transpose_A=True)
+                    T.wgmma_gemm(grad_shared, keys[0, :, half:end], right, transpose_A=True)
+                    if dim > end:
+                        T.wgmma_gemm(grad_shared, keys[0, :, end:dim], rest, transpose_A=True)
                     T.wait_wgmma(0)
-                    T.warpgroup_fence_operand(right, num_regs=128)
-                    if dim > _VALUES:
-                        T.warpgroup_fence_operand(rest, num_regs=32)
+                    T.warpgroup_fence_operand(right, num_regs=(end - half) // 2)
+                    if dim > end:
+                        T.warpgroup_fence_operand(rest, num_regs=(dim - end) // 2)
                     T.barrier_arrive(keys_free)
                 sweep.finish(clock, visible, dim)
-                fragments.store(grad_q, token, first_head, _HALF, right, end_head)
-                if dim > _VALUES:
-                    fragments.store(grad_q, token, first_head, _VALUES, rest, end_head)
+                fragments.store(grad_q, token, first_head, half, right, end_head)
+                if dim > end:
+                    fragments.store(grad_q, token, first_head, end, rest, end_head)
 
             else:
                 T.set_max_nreg(112, 0)

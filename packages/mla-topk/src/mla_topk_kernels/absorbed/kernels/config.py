@@ -21,9 +21,14 @@ class HopperTargetConfig(NamedTuple):
     stages: int
 
 
-def fits_hopper_kernels(gpu: Gpu, dim: int, dim_v: int) -> bool:
-    """Whether the warp-specialised kernels take these sizes."""
-    return gpu.wgmma and dim_v == 512 and dim in (512, 576)
+def fits_hopper_forward(gpu: Gpu, heads: int, dim: int, dim_v: int) -> bool:
+    """Whether `forward_hopper` takes these sizes, and has enough heads to be the faster."""
+    return gpu.wgmma and heads > 32 and dim_v == 512 and dim in (512, 576)
+
+
+def fits_hopper_backward(gpu: Gpu, dim: int, dim_v: int) -> bool:
+    """Whether `backward_hopper` takes these sizes."""
+    return gpu.wgmma and dim >= 2 * CHUNK and dim % 32 == dim_v % CHUNK == 0 and dim_v <= 512
 
 
 def team_size(heads: int, topk: int, keys: int) -> int:

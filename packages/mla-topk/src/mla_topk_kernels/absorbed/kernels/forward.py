@@ -149,7 +149,7 @@ def forward(
     lse, keys_lse, max_logits = (q.new_empty(tokens, heads, dtype=torch.float32) for _ in range(3))
     results, sink = (out, lse, keys_lse, max_logits), lse.new_empty(0) if sink is None else sink
     dtype, maths = dtype_name(q.dtype), Maths.of(scoring)
-    if heads > 32 and config.fits_hopper_kernels(gpu, dim, dim_v):
+    if config.fits_hopper_forward(gpu, heads, dim, dim_v):
         kernel = tools.build(forward_hopper_kernel, gpu, dtype, dim, maths, own_barriers=True)
         programs = [programs_for(q, gpu.multiprocessors)]
     else:
