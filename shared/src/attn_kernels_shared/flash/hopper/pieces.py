@@ -87,10 +87,13 @@ def add_fp8(
         along(0, decay, totals[0], TILING),
         gl.full(totals[0].shape, 0, tl.float32, layout),
     )
+    AT_ONCE: tl.constexpr = TILING.step >= TILING.width  # the scores' registers hold all pieces
+    running: tl.tuple = ()
     results: tl.tuple = ()
     for i in gl.static_range(len(totals)):
-        columns = b.slice(i * SIZE, SIZE, 0).permute([1, 0])
-        part = warpgroup_mma(a, columns, unset, use_acc=False, is_async=True)
-        part = await_products(0, [part])
+        for j in gl.static_range(len(running), len(totals) if AT_ONCE else i + 1):
+            columns = b.slice(j * SIZE, SIZE, 0).permute([1, 0])
+            running += (warpgroup_mma(a, columns, unset, use_acc=False, is_async=True),)
+        part = await_products(len(running) - 1 - i, [running[i]])
         results += (totals[i] * decay[:, None] + gl.convert_layout(part, totals[i].type.layout),)
     return results
