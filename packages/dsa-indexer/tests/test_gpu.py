@@ -131,7 +131,7 @@ def test_131072_tokens_need_under_a_gibibyte_of_scratch():
         assert all(torch.equal(x[part], y) for x, y in zip(results, alone, strict=True))
 
 
-def test_ragged_slabs_on_two_streams_replay_from_a_graph(monkeypatch):
+def test_slabs_on_two_streams_replay_from_a_graph(monkeypatch):
     inputs = make(700, 4, 64)
     expected, results = indexer_topk(*inputs, 50), []
     monkeypatch.setattr("dsa_indexer_kernels.kernels.config.SCRATCH_BYTES", 2**18)
