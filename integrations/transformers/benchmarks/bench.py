@@ -84,7 +84,8 @@ def training(model: Any, ids: torch.Tensor, patched: Any, weight: float | None =
     def step() -> None:
         if model is patched:
             model.attn_kernels.indexer_loss_weight = weight
-        model(ids, use_cache=False).last_hidden_state.sum().backward()
+        output = model(ids, use_cache=False)
+        (output.last_hidden_state.sum() + output.get("indexer_loss", 0)).backward()
         model.zero_grad()
 
     return step
