@@ -174,14 +174,14 @@ def sanitize(run_pytest: Callable[..., str]) -> Callable[[str], str]:
         pytest.skip("needs compute-sanitizer")
 
     def run(kernels: str) -> str:
-        launcher: tuple[str, ...] = (
+        launcher = (
             "compute-sanitizer",
             "--error-exitcode=1",
+            # Triton 3.9 tries an attribute that older drivers refuse. A call that matters raises.
+            "--report-api-errors=no",
             "--kernel-name",
             f"regex={kernels}",
         )
-        # Triton 3.9 tries an attribute that older drivers refuse. A call that matters raises.
-        launcher += ("--report-api-errors=no",)
         # Without the caching allocator, each tensor has bounds of its own.
         env = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
         return run_pytest("-m", "gpu", "-k", "ragged", launcher=launcher, **env)

@@ -11,7 +11,7 @@ from torch import Tensor
 from ...._shared import flash, tile_ops
 from ...._shared.runtime.sizes import ceil_div
 from ...._shared.scoring import Scoring
-from ...._shared.triton_tools.addressing import View, row_pointers
+from ...._shared.triton_tools.addressing import View, addressable, row_pointers
 from ...._shared.triton_tools.scoring import (
     KernelScoring,
     for_kernel,
@@ -159,7 +159,7 @@ def backward(
     (_, heads, dim), (keys, kv_heads, dim_v) = q.shape, v.shape
     tiling = config.backward_tiling(dim, dim_v).for_this_mode()
     grouped, in_parts = (heads != kv_heads and x for x in (not tiling.split, tiling.split))
-    grad_out, q, chosen = as_batch(grad_out)[0], as_batch(q)[0], (indices, key_ranges)
+    grad_out, q, chosen = addressable(grad_out), addressable(q), (indices, key_ranges)
     prepared = prepare(grad_out, grad_lse, q, key_ranges, out, lse, tiling, fill=True)
     if grouped:
         grads: tuple[Tensor, ...] = (new_key_sums(k, tiling),)

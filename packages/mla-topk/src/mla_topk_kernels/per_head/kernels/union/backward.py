@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...._shared import flash, tile_ops
 from ...._shared.scoring import Scoring
-from ...._shared.triton_tools.addressing import row_pointers
+from ...._shared.triton_tools.addressing import addressable, row_pointers
 from ...._shared.triton_tools.counters import counter_at, draw_ticket, new_counters
 from ...._shared.triton_tools.scoring import KernelScoring, for_kernel
 from .. import config, masked
@@ -113,6 +113,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Launch the backward, for queries that see up to `longest` keys. See `reference.backward`."""
     (keys, _, dim), dim_v = k.shape, v.shape[2]
+    grad_out, q, k, v = map(addressable, (grad_out, q, k, v))  # once, for both schedules
     tiling = config.union_backward_tiling(dim, dim_v)
     groups, checksum = Groups.of(q, k, tiling), k.sum(dtype=torch.float32)
     grad_q, delta = q.new_empty(q.shape), lse.new_empty(lse.shape)

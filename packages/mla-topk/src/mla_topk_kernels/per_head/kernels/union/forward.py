@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...._shared import flash, tile_ops
 from ...._shared.scoring import Scoring
-from ...._shared.triton_tools.addressing import row_pointers
+from ...._shared.triton_tools.addressing import addressable, row_pointers
 from ...._shared.triton_tools.scoring import KernelScoring, for_kernel
 from .. import config, masked
 from ..primitives import new_results, view_of, with_sink
@@ -65,6 +65,7 @@ def forward(
     longest: int,
 ) -> tuple[Tensor, Tensor]:
     """Launch the forward, for queries that see up to `longest` keys. See `reference.forward`."""
+    q, k, v = map(addressable, (q, k, v))  # once, for both schedules
     tiling = config.union_forward_tiling(q.shape[2], v.shape[2])
     out, lse, checksum = begun = new_results(q, v)
     groups, inputs = Groups.of(q, k, tiling), tuple(map(view_of, (q, k, v)))

@@ -147,7 +147,8 @@ def unions(
     """Give each slab with the lists of its groups of `queries`, which the next overwrites.
 
     `check` refuses repeats. Lists `for_target` have each key's place, and no masks.
-    `crowded` receives the key ranges of the queries that are left, and empty ones for the others.
+    Given `crowded`, queries whose union is most of what they see get an empty list. Their key
+    ranges are written there for the masked kernels, and the other queries get empty ranges.
     """
     indices, key_ranges = adjacent_slots(indices), key_ranges.contiguous()
     capacity = ceil_div(min(keys, queries * indices.shape[1]), step) * step
