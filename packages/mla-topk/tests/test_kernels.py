@@ -179,7 +179,7 @@ def test_the_per_head_kernels_compile_and_fit(arch, kv_heads, dim, dim_v):
 @pytest.mark.parametrize("dim", [128, 64, 192, 256])
 def test_the_unions_target_fits_for_any_ratio_of_heads(arch, dim):
     with compiling.compile_only(arch) as compiled:
-        for heads in (1, 2):  # with more, a tile's result only shrinks
+        for heads in (1, 16):  # between them, a tile's result only shrinks
             q, k, _, indices, _, lse = per_head_testing.make_inputs(
                 8, heads, 8, dim, kv_heads=1, dtype=torch.bfloat16
             )

@@ -314,6 +314,18 @@ def test_at_size(kv_heads, dim, dim_v, topk, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("path", ["union"], indirect=True)
+@pytest.mark.parametrize("dim", [24, 64, 96, 128, 160, 256])
+@pytest.mark.parametrize("ratio", [1, 2, 7, 12, 16])
+def test_every_tiling_of_the_target(path, dim, ratio):
+    x = make_inputs(1100, 2 * ratio, 300, dim, dim, kv_heads=2, dtype=torch.bfloat16, device="cuda")
+    q, k, indices = x.q.cpu().double(), x.k.cpu().double(), x.indices.cpu()
+    lse = topk_attn(q, k, k, indices)[1]
+    result = topk_attn_target(x.q, x.k, x.indices, lse.float().cuda())
+    torch.testing.assert_close(result.cpu(), topk_attn_target(q, k, indices, lse).float())
+
+
+@pytest.mark.gpu
 @pytest.mark.usefixtures("path")
 def test_other_gpus_kernels(monkeypatch):
     monkeypatch.setattr("mla_topk_kernels.per_head.kernels.config.architecture", lambda: 80)

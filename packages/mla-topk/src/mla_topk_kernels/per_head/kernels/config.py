@@ -1,5 +1,6 @@
 """Which kernels a call gets, and their tile sizes."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache
@@ -8,7 +9,7 @@ import torch
 
 from ..._shared.flash.config import PORTABLE
 from ..._shared.runtime.card import architecture
-from ..._shared.runtime.sizes import ceil_div, padded_dim
+from ..._shared.runtime.sizes import ceil_div, padded_dim, power_of_two
 from ..._shared.tile_ops import Tiling
 
 SCRATCH_BYTES = 512 * 2**20  # for one slab's mask, or its probabilities
@@ -41,11 +42,14 @@ HOPPER = {
 # The same keys: the union's (forward, backward).
 HOPPER_UNION = {
     128: (
-        Tiling(rows=128, step=128, warps=8, stages=2, max_registers=128, gluon=True),
+        Tiling(rows=64, step=128, warps=4, stages=2, max_registers=168, gluon=True),
         Tiling(rows=128, step=128, warps=8, stages=1, gluon=True),
     ),
     256: (HOPPER[256][0], Tiling(rows=128, step=64, warps=8, stages=1, gluon=True)),
-    320: (HOPPER[320][0], Tiling(rows=128, step=64, warps=8, stages=1, gluon=True)),
+    320: (
+        Tiling(rows=64, step=64, warps=4, stages=2, gluon=True),
+        Tiling(rows=128, step=64, warps=8, stages=1, gluon=True),
+    ),
     512: (HOPPER[512][0], Tiling(rows=128, step=64, warps=8, stages=1, gluon=True)),
 }
 
@@ -57,7 +61,6 @@ class TargetConfig:
     channels: int = 64  # in one product
     warps: int
     stages: int
-    max_registers: int | None = None
     # What a union's kernel loads ahead: the next of its "tiles", "heads" or "channels".
     prefetches: str = "heads"
 
@@ -114,17 +117,26 @@ def target_config(dim: int) -> TargetConfig:
     return TargetConfig(rows=128, keys=keys, warps=8, stages=stages)
 
 
+def target_members(ratio: int) -> int:
+    """The heads of a KV head that the union's target takes at once. Spare ones waste their rows."""
+    return math.gcd(ratio, 16) if ratio % 4 == 0 else min(power_of_two(ratio, 1), 16)
+
+
 def union_target_config(dim: int, members: int) -> TargetConfig:
-    """Loading the next tile early needs room for storing this one, which shrinks with `members`."""
-    if architecture() != 90 or 128 < dim <= 192 or (members == 1 and 64 < dim <= 128):
+    """Programs of one warp group share a multiprocessor, and hide each other's exponentials."""
+    if architecture() != 90:
         return target_config(dim)
-    keys = 128 if members > 1 else 64  # a thread then sums two heads in one register
     if dim > 128:
-        return TargetConfig(rows=128, keys=2 * keys, warps=8, stages=4, prefetches="channels")
-    # Two programs share a multiprocessor, and hide each other's exponentials.
-    if dim > 64:
-        return TargetConfig(rows=128, keys=64, warps=4, stages=2, prefetches="tiles")
-    return TargetConfig(rows=128, keys=keys, warps=4, stages=3, prefetches="tiles")
+        # With several members a thread sums two heads in one register. 128 rows still spill a
+        # little, but read the keys half as often.
+        rows, stages = (128, 3) if members > 1 and dim <= 192 else (64, 4)
+        return TargetConfig(rows=rows, keys=128, warps=4, stages=stages, prefetches="channels")
+    # Loading the next tile early needs room for storing this one, which shrinks with `members`.
+    prefetches = "tiles" if dim <= 64 or members > 8 else "heads"
+    channels = 32 if -dim % 64 >= 32 else 64
+    return TargetConfig(
+        rows=64, keys=128, channels=channels, warps=4, stages=2, prefetches=prefetches
+    )
 
 
 def target_shares(groups: int) -> int:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...._shared.runtime.sizes import ceil_div, power_of_two
+from ...._shared.runtime.sizes import ceil_div
 from ...._shared.scoring import Scoring
 from ...._shared.triton_tools.addressing import View, row_pointers
 from ...._shared.triton_tools.scoring import KernelScoring, for_kernel, pair, probabilities
@@ -111,7 +111,7 @@ def target(
 ) -> Tensor:
     """Launch the target. See `reference.target`."""
     (tokens, heads, dim), (keys, kv_heads, _) = q.shape, k.shape
-    members = min(power_of_two(heads // kv_heads, 1), 16)
+    members = config.target_members(heads // kv_heads)
     tiles = config.union_target_config(dim, members)
     queries = config.group_size(tokens * config.target_shares(tokens), tiles.rows // members)
     inputs = {"q": view_of(q), "k": view_of(k), "lse_ptr": lse.contiguous()}
@@ -139,7 +139,6 @@ def target(
                 TILES=tiles,
                 num_warps=tiles.warps,
                 num_stages=tiles.stages,
-                maxnreg=tiles.max_registers,
                 enable_fp_fusion=True,
             )
             places = union.words[part.start // queries :]
