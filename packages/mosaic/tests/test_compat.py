@@ -99,6 +99,8 @@ def test_the_defaults_and_what_it_refuses():
     torch.testing.assert_close(video_sparse_attn(q, k, v, of_k, of_q, 2), expected)
     with pytest.raises(ValueError, match=r"q_variable_block_sizes must have shape \[blocks=2"):
         video_sparse_attn(q, k, v, of_k, of_k, 2)
+    with pytest.raises(ValueError, match=r"^variable_block_sizes must have shape \[blocks=4"):
+        video_sparse_attn(q, k, v, of_q, of_q, 2)
     with pytest.raises(ValueError, match="variable_block_sizes must be 0 to 64"):
         video_sparse_attn(q, k, v, of_k + 1, of_q, 2)
     with pytest.raises(ValueError, match="whole blocks of 64 tokens, got 127"):
@@ -111,12 +113,13 @@ def test_the_defaults_and_what_it_refuses():
 def test_against_fastvideo():
     theirs = pytest.importorskip("fastvideo_kernel").video_sparse_attn
     lengths = 64, 48, 64, 9
-    inputs, grad_out, (of_k, of_q) = make(torch.bfloat16, "cuda", lengths, lengths)
+    inputs, grad_out, (of_k, _) = make(torch.bfloat16, "cuda", lengths, lengths)
     inputs, grad_out = [x[:1] for x in inputs], grad_out[:1]  # its Hopper kernel takes no batch
+    both = of_k.int()
 
     def results(op):
         def call(q, k, v, gate):
-            return op(q, k, v, of_k.int(), of_q.int(), 2, (4, 4, 4), gate)
+            return op(q, k, v, both, both, 2, (4, 4, 4), gate)
 
         return [x * real(of_k) for x in output_and_gradients(call, inputs, grad_out)]
 

@@ -102,4 +102,5 @@ def test_past_2_to_the_31_elements():
 
 def test_under_compute_sanitizer(sanitize):
     names = "forward|backward|queries|pool|score|pick|lists|turns|invert|prepare|ungate|gradients"
+    names += "|unpool|blend|unblend|padding|quantize"
     assert "ERROR SUMMARY: 0 errors" in sanitize(f"^({names})_kernel")

@@ -44,8 +44,10 @@ def launch_in_an_order(tokens, heads, dim, block_size):
     options = 256, block_size, 2, True, False, True, SCORING, keep, order
     _, *saved = kernels.mixed_forward(q, k, v, weights, *options)
     kernels.mixed_backward(grad_out, q, k, v, weights, saved, 256, block_size, *options[-3:])
-    kernels.pool(q, block_size, keep, order)
-    kernels.blend(q, k, v[:, :1], keep)
+    means = kernels.pool(q, block_size, keep, order)
+    kernels.unpool(means, tokens, q.dtype, block_size, keep, order)
+    kernels.blend(q, k, means.to(q.dtype), keep)
+    kernels.unblend(q, k, means.to(q.dtype), keep)
     q, grad_out, orders = q[:, :9], grad_out[:, :9], Orders(order[:9], order)
     indices = torch.zeros(1, 1, heads, 40, dtype=torch.int32)
     results = kernels.forward(q, k, v, indices, block_size, SCORING, None, orders)

@@ -106,6 +106,19 @@ def test_the_mean_of_a_part_filled_block(device, dtype):
     torch.testing.assert_close(block_means(x, 32), expected)
 
 
+def test_the_means_have_a_second_derivative(device):
+    x = torch.randn(2, 70, 3, 8, device=device, requires_grad=True)
+    keep = torch.rand(2, 70, device=device) < 0.7
+
+    def curvature(means):
+        (slope,) = torch.autograd.grad(means.pow(3).sum(), x, create_graph=True)
+        return torch.autograd.grad((slope * x.detach()).sum(), x)
+
+    torch.testing.assert_close(
+        curvature(block_means(x, 32, attention_mask=keep)), curvature(reference.pool(x, 32, keep))
+    )
+
+
 def test_softcap_reaches_every_branch(device, dtype):
     (q, k, v, weights), grad_out = make_inputs(
         1, 300, 2, 64, kv_heads=1, dtype=dtype, device=device

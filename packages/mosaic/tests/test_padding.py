@@ -132,6 +132,15 @@ def test_an_empty_block_is_never_chosen(device):
     assert chosen[0, 0, 0].tolist() == [0, 2, 3, -1]
 
 
+@pytest.mark.interpreted
+def test_the_table_of_a_long_ragged_mask(kernel_device):
+    from mosaic_kernels._shared.flash.masks.padding import padding_table
+
+    keep = torch.rand(20000, 2, device=kernel_device).T < 0.7
+    left_out = torch.cat([~keep, keep.new_zeros(2, 97)], 1).int()
+    assert torch.equal(padding_table(keep, 20096), 2 * left_out.cumsum(1) - left_out)
+
+
 def test_the_layer_and_a_wrong_mask():
     layer, x = (
         MosaicAttention(MosaicConfig(32, 2, 1, 1, False, 100, 32, 16, 2), False),

@@ -47,6 +47,14 @@ def test_opcheck_of_the_fused_operators(kernel_device, dtype):
     options = 64, 64, 2, True, False, True, 0.125
     leaves = [x.clone().requires_grad_() for x in inputs]
     torch.library.opcheck(library.pool.overload, (leaves[0], 64, None, None))
+    means = library.pool(inputs[0], 64, None, None).requires_grad_()
+    torch.library.opcheck(library.unpool.overload, (means, 70, dtype, 64, None, None))
+    x, weight, rows = (
+        y[:, :n].clone() for y, n in ((inputs[0], 64), (grad_out, 64), (grad_out, 2))
+    )
+    keep = torch.rand(x.shape[:2], device=x.device) < 0.7
+    torch.library.opcheck(library.unblend.overload, (x, weight, rows, keep))
+    torch.library.opcheck(library.blend.overload, (x.requires_grad_(), weight, rows, keep))
     torch.library.opcheck(library.mixed_forward.overload, (*leaves, *options))
     _, *saved = library.mixed_forward(*inputs, *options)
     torch.library.opcheck(

@@ -26,7 +26,7 @@ def _real_tokens(name: str, lengths: Tensor, x: Tensor, size: int) -> Tensor:
         raise ValueError(f"{name} needs whole blocks of {size} tokens, got {x.shape[1]} tokens")
     checks.check_shape(name, lengths, "blocks", blocks=x.shape[1] // size)
     checks.check_dtype(name, lengths, checks.INDEX_DTYPES)
-    checks.check_values((lengths >= 0) & (lengths <= size), f"{name} must be 0 to {size}", lengths)
+    checks.check_values(lengths.clamp(0, size) == lengths, f"{name} must be 0 to {size}", lengths)
     real = torch.arange(size, device=x.device) < send(name, lengths, x.device)[:, None]
     return real.flatten().expand(x.shape[0], -1)
 
@@ -83,7 +83,10 @@ def video_sparse_attn(
     )
     size, topk = _tile_tokens(block_size), checks.check_integer("topk", topk, least=0)
     queries = _real_tokens("q_variable_block_sizes", q_variable_block_sizes, q, size)
-    keys = _real_tokens("variable_block_sizes", variable_block_sizes, k, size)
+    is_same = variable_block_sizes is q_variable_block_sizes and k.shape[1] == q.shape[1]
+    keys = (
+        queries if is_same else _real_tokens("variable_block_sizes", variable_block_sizes, k, size)
+    )
     mean_q = block_means(q, size, attention_mask=queries)
     mean_k, mean_v = (block_means(x, size, attention_mask=keys) for x in (k, v))
     tiles, filled = mean_k.shape[1], keys[:, ::size]

@@ -31,12 +31,39 @@ def pool(x: Tensor, block_size: int, keep: Tensor | None, order: Tensor | None) 
 
 
 @operator()
-def blend(x: Tensor | None, weight: Tensor | None, rows: Tensor | None, keep: Tensor) -> Tensor:
+def unpool(
+    grad: Tensor,
+    tokens: int,
+    dtype: torch.dtype,
+    block_size: int,
+    keep: Tensor | None,
+    order: Tensor | None,
+) -> Tensor:
+    """The backward of `pool`."""
+    from . import kernels
+
+    with running_on(grad):
+        return kernels.unpool(grad, tokens, dtype, block_size, keep, order)
+
+
+@operator()
+def blend(x: Tensor, weight: Tensor | None, rows: Tensor | None, keep: Tensor) -> Tensor:
     """`reference.blend`, on the kernel alone. All three have one dtype."""
     from . import kernels
 
     with running_on(keep):
         return kernels.blend(x, weight, rows, keep)
+
+
+@operator()
+def unblend(
+    grad: Tensor, weight: Tensor | None, rows: Tensor, keep: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The backward of `blend`."""
+    from . import kernels
+
+    with running_on(keep):
+        return kernels.unblend(grad, weight, rows, keep)
 
 
 @operator()
@@ -163,10 +190,20 @@ def _pool_shape(x: Tensor, block_size: int, *others: Any) -> Tensor:
     return x.new_empty(x.shape[0], blocks, *x.shape[2:], dtype=precise_dtype(x.dtype))
 
 
+@unpool.register_fake
+def _unpool_shape(grad: Tensor, tokens: int, dtype: torch.dtype, *others: Any) -> Tensor:
+    return grad.new_empty(grad.shape[0], tokens, *grad.shape[2:], dtype=dtype)
+
+
 @blend.register_fake
-def _blend_shape(x: Any, weight: Tensor | None, rows: Tensor | None, keep: Tensor) -> Tensor:
-    like = x if rows is None else rows
-    return like.new_empty(*keep.shape, *like.shape[2:])
+def _blend_shape(x: Tensor, *others: Any) -> Tensor:
+    return x.new_empty(x.shape)
+
+
+@unblend.register_fake
+def _unblend_shapes(grad: Tensor, weight: Tensor | None, rows: Tensor, keep: Tensor) -> Any:
+    shapes = grad.shape, (0,) if weight is None else grad.shape, rows.shape
+    return tuple(map(grad.new_empty, shapes))
 
 
 @topk.register_fake
@@ -205,13 +242,24 @@ def _mixed_backward_shapes(
 
 
 def _save_pool(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, ctx.block_size, keep, order = inputs
-    ctx.save_for_backward(x.new_empty(0, x.shape[1]), keep, order)
+    x, block_size, keep, order = inputs
+    ctx.options = x.shape[1], x.dtype, block_size
+    ctx.save_for_backward(keep, order)
 
 
 def _differentiate_pool(ctx: Any, grad: Tensor) -> Any:
-    like, keep, order = ctx.saved_tensors
-    return [reference.unpool(grad, like, ctx.block_size, keep, order)]
+    refuse_tangents(grad=grad)
+    return [unpool(grad, *ctx.options, *ctx.saved_tensors)]
+
+
+def _save_unpool(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    *_, ctx.block_size, keep, order = inputs
+    ctx.save_for_backward(keep, order)
+
+
+def _differentiate_unpool(ctx: Any, grad: Tensor) -> Any:
+    refuse_tangents(grad=grad)
+    return [pool(grad, ctx.block_size, *ctx.saved_tensors)]
 
 
 def _save_blend(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -220,14 +268,11 @@ def _save_blend(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _differentiate_blend(ctx: Any, grad: Tensor) -> Any:
     refuse_tangents(grad=grad)
-    (weight, rows, keep), wanted = ctx.saved_tensors, ctx.needs_input_grad
-    grad_x = blend(grad, None, None, keep) if wanted[0] else None
-    grad_weight, grad_rows = blend(None, grad, rows, keep) if wanted[1] else None, None
-    if wanted[2]:
-        size = keep.shape[1] // rows.shape[1]
-        means = pool(grad if weight is None else grad * weight, size, keep, None)
-        grad_rows = means * reference.block_lengths(keep, size)[..., None, None]
-    return grad_x, grad_weight, grad_rows
+    weight, rows, keep = ctx.saved_tensors
+    if rows is None:
+        return [blend(grad, None, None, keep)]
+    grad_x, grad_weight, grad_rows = unblend(grad, weight, rows, keep)
+    return grad_x, None if weight is None else grad_weight, grad_rows
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -272,5 +317,6 @@ def _differentiate_mixed(ctx: Any, grad_out: Tensor | None, *unused: None) -> An
 
 blend.register_autograd(_differentiate_blend, setup_context=_save_blend)
 pool.register_autograd(_differentiate_pool, setup_context=_save_pool)
+unpool.register_autograd(_differentiate_unpool, setup_context=_save_unpool)
 forward.register_autograd(_differentiate, setup_context=_save)
 mixed_forward.register_autograd(_differentiate_mixed, setup_context=_save_mixed)

@@ -6,7 +6,6 @@ results of `dense_attn` in memory linear in T, a few blocks of queries at a time
 
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -88,30 +87,15 @@ def pool(
     return sums / _divisors(x, block_size, keep)
 
 
-def unpool(
-    grad: Tensor, x: Tensor, block_size: int, keep: Tensor | None, order: Tensor | None
-) -> Tensor:
-    """The gradient of `pool`, for an input with the length and the dtype of x."""
-    grad = (grad / _divisors(x, block_size, arranged(keep, order))).to(x.dtype).contiguous()
-    place = torch.arange(x.shape[1], device=x.device) if order is None else order.argsort()
-    if keep is None:
-        return grad.index_select(1, place // block_size)
-    first = grad.shape[1] * torch.arange(len(grad), device=x.device)[:, None]
-    rows = F.pad(grad.flatten(0, 1), (0, 0, 0, 0, 1, 0))  # padding reads a first row of zeros
-    chosen = rows.index_select(0, ((1 + first + place // block_size) * keep).flatten())
-    return chosen.unflatten(0, keep.shape)
-
-
-def blend(x: Tensor | None, weight: Tensor | None, rows: Tensor | None, keep: Tensor) -> Tensor:
+def blend(x: Tensor, weight: Tensor | None, rows: Tensor | None, keep: Tensor) -> Tensor:
     """x + weight·rows as `[B,T,H,D]`, zero in padding. Each whole block has one of the `rows`.
 
-    Any of the three may be None, but a weight needs rows.
+    A weight needs rows.
     """
-    total: Any = 0 if x is None else x
     if rows is not None:
         spread = rows.repeat_interleave(keep.shape[1] // max(rows.shape[1], 1), 1)
-        total = total + (spread if weight is None else without_padding(weight, keep) * spread)
-    return without_padding(total, keep)
+        x = x + (spread if weight is None else without_padding(weight, keep) * spread)
+    return without_padding(x, keep)
 
 
 def block_scores(q: Tensor, k: Tensor, gqa: bool) -> Tensor:

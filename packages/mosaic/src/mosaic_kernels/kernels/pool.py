@@ -1,4 +1,4 @@
-"""The mean of each block of q, k and v. One program owns one block of one of their heads."""
+"""The mean of each block of q, k and v, and its gradient. One program owns a block of one head."""
 
 import math
 
@@ -13,11 +13,24 @@ from .._shared.triton_tools.addressing import (
     addressable,
     load_rows,
     row_pointers,
+    store_rows,
     tile_width,
     view,
 )
 from . import config
 from .tiles import stored_at
+
+
+@triton.jit
+def _locate(
+    token: tl.tensor, batch: tl.tensor, tokens: tl.tensor, keep_ptr: tl.tensor, order_ptr: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """Where some of a block's tokens are stored, and which of them count."""
+    kept = token < tokens
+    token = stored_at(order_ptr, token, kept)
+    if keep_ptr is not None:
+        kept &= tl.load(keep_ptr + batch.to(tl.int64) * tokens + token, kept, 0) != 0
+    return token, kept
 
 
 @triton.jit(do_not_specialize=["tokens", "heads", "kv_heads"])
@@ -43,10 +56,8 @@ def pool_kernel(
     count = tl.minimum(tokens - first, BLOCK_SIZE) if keep_ptr is None else 0
     for offset in range(0, BLOCK_SIZE, ROWS):
         token = first + offset + tl.arange(0, ROWS)
-        valid = token < tokens
-        token = stored_at(order_ptr, token, valid)
+        token, valid = _locate(token, batch, tokens, keep_ptr, order_ptr)
         if keep_ptr is not None:
-            valid &= tl.load(keep_ptr + batch.to(tl.int64) * tokens + token, valid, 0) != 0
             count += tl.sum(valid.to(tl.int32))
         if head < heads:
             rows = row_pointers(q, batch, token, head)
@@ -61,6 +72,32 @@ def pool_kernel(
     tl.store(exact_ptr + place, mean, channels < DIM)
     if rounded_ptr is not None:
         tl.store(rounded_ptr + place, mean, channels < DIM)
+
+
+@triton.jit(do_not_specialize=["tokens", "heads"])
+def unpool_kernel(
+    grad_ptr: tl.tensor,
+    keep_ptr: tl.tensor,  # this and the next may be None
+    order_ptr: tl.tensor,
+    grad_x: View,
+    tokens: tl.tensor,
+    heads: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    program, blocks = tl.program_id(0), tl.cdiv(tokens, BLOCK_SIZE)
+    batch, head = program // heads // blocks, program % heads
+    own = program // heads % blocks * BLOCK_SIZE + tl.arange(0, ROWS)
+    count, channels = 0, tl.arange(0, tile_width(DIM))
+    grad = tl.load(grad_ptr + program.to(tl.int64) * DIM + channels, channels < DIM, 0.0)
+    for offset in range(0, BLOCK_SIZE, ROWS):
+        count += tl.sum(_locate(own + offset, batch, tokens, keep_ptr, order_ptr)[1].to(tl.int32))
+    share = tl.div_rn(grad, tl.maximum(count, 1).to(tl.float32))
+    for offset in range(0, BLOCK_SIZE, ROWS):
+        token, kept = _locate(own + offset, batch, tokens, keep_ptr, order_ptr)
+        rows, tile = row_pointers(grad_x, batch, token, head), tl.where(kept[:, None], share, 0.0)
+        store_rows(rows, own + offset < tokens, tile, DIM)
 
 
 def pool_together(
@@ -100,3 +137,29 @@ def pool_together(
 def pool(x: Tensor, block_size: int, keep: Tensor | None, order: Tensor | None) -> Tensor:
     """Launch it for one tensor. See `reference.pool`."""
     return pool_together((addressable(x),), block_size, keep, order)
+
+
+def unpool(
+    grad: Tensor,
+    tokens: int,
+    dtype: torch.dtype,
+    block_size: int,
+    keep: Tensor | None,
+    order: Tensor | None,
+) -> Tensor:
+    """The gradient of `pool`, for an input of that many `tokens` and that `dtype`."""
+    batch, blocks, heads, dim = grad.shape
+    grad_x = grad.new_empty(batch, tokens, heads, dim, dtype=dtype)
+    unpool_kernel[(batch * blocks * heads,)](
+        grad_ptr=grad.contiguous(),
+        keep_ptr=None if keep is None else keep.contiguous(),
+        order_ptr=order,
+        grad_x=view(grad_x),
+        tokens=tokens,
+        heads=heads,
+        BLOCK_SIZE=block_size,
+        ROWS=config.streaming_rows(dim, block_size),
+        DIM=dim,
+        enable_fp_fusion=True,
+    )
+    return grad_x

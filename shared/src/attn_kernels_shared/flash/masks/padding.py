@@ -7,13 +7,15 @@ itself. Two of its numbers thus tell whether a tile needs a mask.
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...runtime.sizes import ceil_div
 from ...tile_ops.registers import numbers
 from .ranges import Walk
+
+_RUN = tl.constexpr(4096)  # of the table, for one program
 
 
 class PaddingMaskWalk(NamedTuple):
@@ -28,10 +30,30 @@ class PaddingMaskWalk(NamedTuple):
     padding_ptr: tl.tensor
 
 
+@triton.jit(do_not_specialize=["tokens", "length"])
+def padding_kernel(
+    keep_ptr: tl.tensor, table_ptr: tl.tensor, tokens: tl.tensor, length: tl.tensor
+) -> None:
+    """Each program counts all that is left out before its run, so that none waits for another."""
+    runs, lane = tl.cdiv(length, _RUN), tl.arange(0, _RUN)
+    row, own = (tl.program_id(0) // runs).to(tl.int64), tl.program_id(0) % runs * _RUN
+    keep_ptr += row * tokens
+    before, left_out = 0 * lane, 0 * lane
+    for first in tl.range(0, own + 1, _RUN, loop_unroll_factor=4):
+        before += left_out
+        left_out = (tl.load(keep_ptr + first + lane, first + lane < tokens, 1) == 0).to(tl.int32)
+    entry = 2 * (tl.sum(before) + tl.cumsum(left_out)) - left_out
+    tl.store(table_ptr + row * length + own + lane, entry, own + lane < length)
+
+
 def padding_table(keep: Tensor, padded: int) -> Tensor:
     """Return int32 `[B,padded+1]` for bool `[B,T]`, with `padded` from `padded_tokens`."""
-    left_out = F.pad(~keep, (0, padded + 1 - keep.shape[1])).int()
-    return 2 * left_out.cumsum(1, dtype=torch.int32) - left_out
+    (batch, tokens), length = keep.shape, padded + 1
+    table = keep.new_empty(batch, length, dtype=torch.int32)
+    padding_kernel[(batch * ceil_div(length, _RUN.value),)](
+        keep.contiguous(), table, tokens, length, num_warps=16, enable_fp_fusion=True
+    )
+    return table
 
 
 @triton.jit
