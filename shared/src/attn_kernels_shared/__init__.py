@@ -12,7 +12,7 @@ from .offsets import (
     prepare_token_indices,
 )
 
-__version__ = "0.14.0"
+__version__ = "0.15.0"
 
 __all__ = [
     "assert_accurate",

@@ -4,7 +4,7 @@ from .cache import DeltaFormerCache
 from .layers import DeltaFormerAttention
 from .ops import deltaformer_attn, deltaformer_decode, deltaformer_values
 
-__version__ = "0.14.0"
+__version__ = "0.15.0"
 
 __all__ = [
     "DeltaFormerAttention",

@@ -7,7 +7,7 @@ from .layers import IndexerConfig, LightningIndexer
 from .ops import indexer_kl_loss, indexer_topk, quantize_fp8
 from .warmup import dense_indexer_kl_loss
 
-__version__ = "0.14.0"
+__version__ = "0.15.0"
 
 __all__ = [
     "IndexerConfig",

@@ -5,7 +5,7 @@ from .grids import grid_order
 from .layers import MosaicAttention, MosaicConfig
 from .ops import attn_topk, block_means, mosaic_sparse_attn
 
-__version__ = "0.14.0"
+__version__ = "0.15.0"
 
 __all__ = [
     "MosaicAttention",

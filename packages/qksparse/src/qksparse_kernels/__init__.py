@@ -5,7 +5,7 @@ from .cache import QKSparseCache
 from .layers import HashAttention, QKSparseAttention
 from .ops import hash_sparse_attn, lsh_buckets, qk_sparse_attn
 
-__version__ = "0.14.0"
+__version__ = "0.15.0"
 
 __all__ = [
     "HashAttention",
