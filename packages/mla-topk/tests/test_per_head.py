@@ -119,12 +119,13 @@ def test_full_and_empty_tiles_in_ragged_slabs(device, dtype, topk, path, monkeyp
 @pytest.mark.parametrize(("heads", "dim"), [(3, 72), (1, 136)])
 def test_ragged_runs_of_crowded_queries(kernel_device, dtype, path, heads, dim, monkeypatch):
     """Those in the middle choose at random, and the others the same few keys."""
-    from mla_topk_kernels.per_head.kernels import masked
+    from mla_topk_kernels.per_head.kernels import config, masked
 
     monkeypatch.setattr(masked, "add_backward", spy := Mock(wraps=masked.add_backward))
     device, size = kernel_device, 128 if kernel_device == "cuda" else 64
-    monkeypatch.setattr("mla_topk_kernels.per_head.kernels.config.CROWDED_RUN", size)
-    tokens, run = 2 * size + 5, size // heads * heads
+    monkeypatch.setattr(config, "CROWDED_RUN", size)
+    group = config.union_backward_tiling(dim, 72).rows // heads
+    tokens, run = 2 * size + 5, size // group * group
     x = make_inputs(tokens, heads, None, dim, 72, kv_heads=1, dtype=dtype, device=device)
     indices = torch.rand(tokens, 30, device=device).argsort()[:, :8]
     indices[:run] = indices[2 * run :] = torch.arange(8)
