@@ -91,6 +91,7 @@ def test_gradcheck():
         (18, 1, 128, 128),
         (1, 1, 256, 256),
         (6, 2, 64, 64),
+        pytest.param(12, 2, 104, 104, marks=pytest.mark.gpu),  # the target reuses its keys
     ],
 )
 def test_ragged_sequences(device, dtype, path, heads, kv_heads, dim, dim_v):
@@ -316,8 +317,8 @@ def test_at_size(kv_heads, dim, dim_v, topk, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("path", ["union"], indirect=True)
-@pytest.mark.parametrize("dim", [24, 64, 96, 128, 160, 256])
-@pytest.mark.parametrize("ratio", [1, 2, 7, 12, 16])
+@pytest.mark.parametrize("dim", [24, 64, 96, 104, 128, 160, 256])
+@pytest.mark.parametrize("ratio", [1, 2, 4, 5, 6, 7, 12, 16, 64])
 def test_every_tiling_of_the_target(path, dim, ratio):
     x = make_inputs(1100, 2 * ratio, 300, dim, dim, kv_heads=2, dtype=torch.bfloat16, device="cuda")
     q, k, indices = x.q.cpu().double(), x.k.cpu().double(), x.indices.cpu()

@@ -14,7 +14,7 @@ from .latent import latent_attn
 from .layers import MLAConfig, SparseMLA
 from .per_head.ops import topk_attn, topk_attn_decode, topk_attn_target
 
-__version__ = "0.15.0"
+__version__ = "0.16.0"
 
 __all__ = [
     "FlashMLASchedMeta",

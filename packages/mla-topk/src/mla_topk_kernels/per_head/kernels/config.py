@@ -16,6 +16,7 @@ SCRATCH_BYTES = 512 * 2**20  # for one slab's mask, or its probabilities
 SLAB_UNIT = 128  # every tile's rows divide this
 RUN = 2048  # the slots or tiles that the kernels around the loops read at once
 MARK_WINDOW = 2**17  # the keys whose marks a program holds in shared memory
+PICK_WARPS = 16  # with four slots each, threads are small enough to fill a multiprocessor
 CROWDED = 0.85  # the share of the visible keys from which the masked kernels are the faster
 CROWDED_RUN = 512  # the queries that are judged together, so that few tiles get both kernels
 _ENOUGH_PROGRAMS = 128  # to fill a GPU
@@ -61,8 +62,10 @@ class TargetConfig:
     channels: int = 64  # in one product
     warps: int
     stages: int
-    # What a union's kernel loads ahead: the next of its "tiles", "heads" or "channels".
-    prefetches: str = "heads"
+    # The rest is for the union's kernel.
+    members: int = 1  # the heads of a query in one product. Spare ones waste their rows
+    reuse: int = 1  # the products that share one load of the keys
+    prefetches: str = "heads"  # what it loads ahead: the next "tiles", "heads" or "channels"
 
 
 def _channels(dim: int, dim_v: int) -> int:
@@ -117,26 +120,41 @@ def target_config(dim: int) -> TargetConfig:
     return TargetConfig(rows=128, keys=keys, warps=8, stages=stages)
 
 
-def target_members(ratio: int) -> int:
-    """The heads of a KV head that the union's target takes at once. Spare ones waste their rows."""
-    return math.gcd(ratio, 16) if ratio % 4 == 0 else min(power_of_two(ratio, 1), 16)
+def _members(ratio: int, most: int = 16) -> int:
+    """The most heads at once that pad a KV head's own by no more than one head, or a sixth."""
+    members = min(power_of_two(ratio, 1), most)
+    while -ratio % members > max(1, ratio // 6):
+        members //= 2
+    return members
 
 
-def union_target_config(dim: int, members: int) -> TargetConfig:
-    """Programs of one warp group share a multiprocessor, and hide each other's exponentials."""
+def union_target_config(dim: int, heads: int, kv_heads: int) -> TargetConfig:
+    """Programs of one warp group share a multiprocessor, and hide each other's exponentials.
+
+    With few heads the lists are much of the cost, so fewer members make fewer and larger groups.
+    """
+    ratio, few_heads = heads // kv_heads, heads <= 16
     if architecture() != 90:
-        return target_config(dim)
+        return replace(target_config(dim), members=_members(ratio))
+    base = TargetConfig(rows=64, keys=128, warps=4, stages=2)
     if dim > 128:
         # With several members a thread sums two heads in one register. 128 rows still spill a
         # little, but read the keys half as often.
-        rows, stages = (128, 3) if members > 1 and dim <= 192 else (64, 4)
-        return TargetConfig(rows=rows, keys=128, warps=4, stages=stages, prefetches="channels")
+        rows, stages = (128, 3) if ratio > 1 and dim <= 192 else (64, 4)
+        return replace(
+            base, rows=rows, stages=stages, members=_members(ratio), prefetches="channels"
+        )
+    members = math.gcd(ratio, 4 if few_heads else 8)
+    # Three or more uses of the keys gain more than a pipeline. Seven are better padded to eight.
+    if dim > 96 and ratio // members in (3, 4, 5, 6, 8):
+        return replace(base, channels=128, stages=1, members=members, reuse=ratio // members)
+    members = _members(ratio, 8 if few_heads else 16)
     # Loading the next tile early needs room for storing this one, which shrinks with `members`.
-    prefetches = "tiles" if dim <= 64 or members > 8 else "heads"
+    # A tile of few KV heads ends soonest, and gains the most.
+    early = dim <= 64 or members > 8 or (dim > 96 and members >= 4 and kv_heads <= 4)
+    prefetches = "tiles" if early else "heads"
     channels = 32 if -dim % 64 >= 32 else 64
-    return TargetConfig(
-        rows=64, keys=128, channels=channels, warps=4, stages=2, prefetches=prefetches
-    )
+    return replace(base, channels=channels, members=members, prefetches=prefetches)
 
 
 def target_shares(groups: int) -> int:
@@ -182,8 +200,11 @@ def heads_at_once(tokens: int, tiling: Tiling) -> int:
     return max(1, 2**24 * tiling.step // (tokens * tiling.stage_bytes))
 
 
-def slabs(tokens: int, bytes_each: int, unit: int = SLAB_UNIT) -> Iterator[range]:
-    """Split tokens evenly into as few runs as have room for their scratch."""
-    count = ceil_div(tokens * bytes_each, SCRATCH_BYTES)
+def slabs(tokens: int, bytes_each: int, unit: int = SLAB_UNIT, wanted: int = 0) -> Iterator[range]:
+    """Split tokens evenly into as few runs as have room for their scratch.
+
+    The room is the bytes `wanted`, from one to two times `SCRATCH_BYTES`.
+    """
+    count = ceil_div(tokens * bytes_each, min(max(wanted, SCRATCH_BYTES), 2 * SCRATCH_BYTES))
     size = ceil_div(tokens, count * unit) * unit
     return (range(first, min(first + size, tokens)) for first in range(0, tokens, size))

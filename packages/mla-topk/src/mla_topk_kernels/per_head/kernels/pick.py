@@ -9,6 +9,26 @@ from .primitives import adjacent_slots, load_keys, load_range
 
 
 @triton.jit
+def _count_bits(x: tl.tensor) -> tl.tensor:
+    """Of uint32. libdevice's `popc` does not run in the interpreter."""
+    x -= x >> 1 & 0x55555555
+    x = (x & 0x33333333) + (x >> 2 & 0x33333333)
+    return (((x + (x >> 4)) & 0x0F0F0F0F) * 0x01010101 >> 24).to(tl.int32)
+
+
+@triton.jit
+def _place(places_ptr: tl.tensor, key: tl.tensor, valid: tl.tensor) -> tl.tensor:
+    """A key's place in its list, which is the number of listed keys below it.
+
+    An int64 serves 32 keys, so that these gathers hit L1. Its low half marks which of them are
+    listed, and its high half counts the listed keys below them all.
+    """
+    entry = tl.load(places_ptr + (key >> 5), valid, 0)
+    below = entry.to(tl.uint32) & ~(-1 << (key & 31)).to(tl.uint32)
+    return (entry >> 32).to(tl.int32) + _count_bits(below)
+
+
+@triton.jit
 def _read(
     row: tl.tuple, indices_ptr: tl.tensor, slot: tl.tensor, topk: tl.tensor, places_ptr: tl.tensor
 ) -> tl.tensor:
@@ -18,12 +38,12 @@ def _read(
     else:
         key, valid = load_keys(indices_ptr, slot, topk, start, end)
     if places_ptr is not None:
-        key = tl.load(places_ptr + key, valid, 0)
+        key = _place(places_ptr, key, valid)
     return tl.load(mass_ptr + key, valid, 0.0)
 
 
 @triton.jit(
-    do_not_specialize=["slab_start", "width", "topk", "stride", "normalize", "queries", "keys"]
+    do_not_specialize=["slab_start", "width", "topk", "stride", "normalize", "queries", "words"]
 )
 def pick_kernel(
     mass_ptr: tl.tensor,
@@ -37,7 +57,7 @@ def pick_kernel(
     stride: tl.tensor,
     normalize: tl.tensor,
     queries: tl.tensor,
-    keys: tl.tensor,
+    words: tl.tensor,
     RUN: tl.constexpr,
 ) -> None:
     number = tl.program_id(0).to(tl.int64)
@@ -47,7 +67,7 @@ def pick_kernel(
     if indices_ptr is not None:
         indices_ptr += token * stride
     if places_ptr is not None:
-        places_ptr += number // queries * keys
+        places_ptr += number // queries * words
     leading = _read(row, indices_ptr, slot, topk, places_ptr)  # mostly the whole row
     sums = leading
     for first in range(RUN, topk * normalize, RUN):
@@ -70,7 +90,10 @@ def pick(
     places: Tensor | None = None,
     queries: int = 1,
 ) -> None:
-    """Fill a slab's rows of `target`. `mass` has a column for each key, or for each of `places`."""
+    """Fill a slab's rows of `target`. `mass` has a column for each key.
+
+    Given `places`, it has one for each listed key. Each group of `queries` then has a row of those.
+    """
     indices = None if indices is None else adjacent_slots(indices)
     pick_kernel[(len(slab),)](
         mass_ptr=mass,
@@ -84,8 +107,8 @@ def pick(
         stride=0 if indices is None else indices.stride(0),
         normalize=int(normalize),
         queries=queries,
-        keys=0 if places is None else places.shape[1],
+        words=0 if places is None else places.shape[1],
         RUN=config.RUN,
-        num_warps=8,
+        num_warps=config.PICK_WARPS,
         enable_fp_fusion=True,
     )

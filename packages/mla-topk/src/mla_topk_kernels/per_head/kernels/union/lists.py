@@ -35,7 +35,7 @@ class Union(NamedTuple):
 
     counts: Any  # [groups]
     keys: Any  # [groups, capacity], as a `GatheredWalk` takes them
-    words: Any  # [queries, tiles, 4]. For the target it is each key's place in a list, [groups, S]
+    words: Any  # [queries, tiles, 4]. For the target it is `pick`'s places, [groups, S / 32]
     key_ranges: Any
 
 
@@ -64,13 +64,14 @@ def unite_kernel(
         for some in range(first, end, _QUERIES):
             row = (some + tl.arange(0, _QUERIES)).to(tl.int64)[:, None]
             marks |= tl.load(bits_ptr + row * words + word, (row < end) & (word < end_word), 0)
-        bit = tl.arange(0, 32)[None, :]
-        chosen = tl.reduce_or(marks, 0)[:, None] >> bit & 1  # [words, 32]
+        united, bit = tl.reduce_or(marks, 0), tl.arange(0, 32)[None, :]
+        chosen = united[:, None] >> bit & 1  # [words, 32]
         key, each = 32 * word[:, None] + bit, tl.sum(chosen, 1)
-        place = (count + tl.cumsum(each) - each)[:, None] + tl.cumsum(chosen, 1) - 1
-        tl.store(keys_ptr + place, key, chosen != 0)
+        before = count + tl.cumsum(each) - each
+        tl.store(keys_ptr + before[:, None] + tl.cumsum(chosen, 1) - 1, key, chosen != 0)
         if PLACES:
-            tl.store(union.words + group.to(tl.int64) * words * 32 + key, place, chosen != 0)
+            places = before.to(tl.int64) << 32 | united.to(tl.uint32).to(tl.int64)
+            tl.store(union.words + group.to(tl.int64) * words + word, places, word < end_word)
         count, last = count + tl.sum(each), tl.maximum(last, tl.max(key * chosen))
     spare = tl.arange(0, STEP)
     tl.store(keys_ptr + count + spare, last, spare < (-count & STEP - 1))
@@ -153,13 +154,14 @@ def unions(
     indices, key_ranges = adjacent_slots(indices), key_ranges.contiguous()
     capacity = ceil_div(min(keys, queries * indices.shape[1]), step) * step
     width = ceil_div(keys, config.SLAB_UNIT) * config.SLAB_UNIT
-    words = width if for_target else queries * (capacity // step) * 4
-    each = 4 * (capacity + words) // queries + width // 8
+    words = width // 32 if for_target else queries * (capacity // step) * 4
+    word = torch.int64 if for_target else torch.int32
+    each = (4 * capacity + word.itemsize * words) // queries + width // 8
     slabs = list(config.slabs(len(indices), each, queries))
     groups = ceil_div(len(slabs[0]), queries)
-    shapes = (groups,), (groups, capacity), (groups, words)
-    counts, lists, by_group = (key_ranges.new_empty(s, dtype=torch.int32) for s in shapes)
-    union = Union(counts, lists, by_group, key_ranges)
+    counts = key_ranges.new_empty(groups, dtype=torch.int32)
+    lists = counts.new_empty(groups, capacity)
+    union = Union(counts, lists, key_ranges.new_empty(groups, words, dtype=word), key_ranges)
     for slab in slabs:
         bits, groups = (
             mark(indices, key_ranges, slab, range(keys), check),

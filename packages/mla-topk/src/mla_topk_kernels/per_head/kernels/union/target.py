@@ -29,6 +29,19 @@ def _add_products(
     return tl.dot(tl.load(rows[0][:, None] + channel, channel < DIM, 0.0), k.T, products)
 
 
+@triton.jit
+def _products(rows: tl.tuple, DIM: tl.constexpr, TILES: tl.constexpr) -> tl.tensor:
+    """q·k, given pointers to the rows of both."""
+    products = tl.zeros([rows[0].shape[0], rows[1].shape[0]], tl.float32)
+    if TILES.prefetches == "channels":  # Triton pipelines the innermost loop that remains
+        for channel in range(0, DIM, TILES.channels):
+            products = _add_products(rows, channel, products, DIM, TILES)
+    else:
+        for channel in tl.static_range(0, DIM, tl.constexpr(TILES.channels)):
+            products = _add_products(rows, channel, products, DIM, TILES)
+    return products
+
+
 @triton.jit(
     do_not_specialize=[
         "lists_start",
@@ -56,12 +69,13 @@ def union_mass_kernel(
     heads: tl.tensor,
     kv_heads: tl.tensor,
     scoring: KernelScoring,
-    MEMBERS: tl.constexpr,
     DIM: tl.constexpr,
     TILES: tl.constexpr,
 ) -> None:
     ROWS: tl.constexpr = TILES.rows
     KEYS: tl.constexpr = TILES.keys
+    MEMBERS: tl.constexpr = TILES.members
+    REUSE: tl.constexpr = TILES.reuse
     QUERIES: tl.constexpr = ROWS // MEMBERS
     TOGETHER: tl.constexpr = min(MEMBERS, 2)
     first, ratio = slab_start + tl.program_id(0) // shares * queries, heads // kv_heads
@@ -80,22 +94,18 @@ def union_mass_kernel(
     for at in tl.range(share * KEYS, count, shares * KEYS, flatten=TILES.prefetches == "tiles"):
         key = tl.load(keys_ptr + at + slot)
         mass = tl.zeros([ROWS // TOGETHER, KEYS], tl.float32)
-        for item in range(kv_heads * parts):
-            kv_head, member = item // parts, item % parts * MEMBERS + row % MEMBERS
-            head = kv_head * ratio + tl.minimum(member, ratio - 1)
-            lse = tl.load(lse_ptr + token.to(tl.int64) * heads + head, member < ratio, float("inf"))
-            rows = row_pointers(q, 0 * heads, token, head), row_pointers(k, 0 * heads, key, kv_head)
-            products = tl.zeros([ROWS, KEYS], tl.float32)
-            if TILES.prefetches == "channels":  # Triton pipelines the innermost loop that remains
-                for channel in range(0, DIM, TILES.channels):
-                    products = _add_products(rows, channel, products, DIM, TILES)
-            else:
-                for channel in tl.static_range(0, DIM, tl.constexpr(TILES.channels)):
-                    products = _add_products(rows, channel, products, DIM, TILES)
-            where = pair(scoring, head[:, None], end[:, None] - 1, key[None, :])
-            p = probabilities(products, log2_lse(lse)[:, None], scoring, where)
-            p = p.reshape(ROWS // 16, 2, 8, KEYS).permute(0, 2, 1, 3)
-            mass += tl.sum(p.reshape(ROWS // TOGETHER, TOGETHER, KEYS), 1)
+        for item in range(0, kv_heads * parts, REUSE):
+            for part in tl.static_range(REUSE):  # Triton merges their loads of the keys
+                kv_head, member = item // parts, (item % parts + part) * MEMBERS + row % MEMBERS
+                head = kv_head * ratio + tl.minimum(member, ratio - 1)
+                lse_ptrs = lse_ptr + token.to(tl.int64) * heads + head
+                lse = tl.load(lse_ptrs, member < ratio, float("inf"))
+                q_rows = row_pointers(q, 0 * heads, token, head)
+                products = _products((q_rows, row_pointers(k, 0 * heads, key, kv_head)), DIM, TILES)
+                where = pair(scoring, head[:, None], end[:, None] - 1, key[None, :])
+                p = probabilities(products, log2_lse(lse)[:, None], scoring, where)
+                p = p.reshape(ROWS // 16, 2, 8, KEYS).permute(0, 2, 1, 3)
+                mass += tl.sum(p.reshape(ROWS // TOGETHER, TOGETHER, KEYS), 1)
         summed = tl.sum(mass.reshape(QUERIES, MEMBERS // TOGETHER, KEYS), 1)
         tl.store(mass_ptr + tl.multiple_of(at, 16) + slot[None, :], summed, query < queries)
 
@@ -111,14 +121,14 @@ def target(
 ) -> Tensor:
     """Launch the target. See `reference.target`."""
     (tokens, heads, dim), (keys, kv_heads, _) = q.shape, k.shape
-    members = config.target_members(heads // kv_heads)
-    tiles = config.union_target_config(dim, members)
-    queries = config.group_size(tokens * config.target_shares(tokens), tiles.rows // members)
+    tiles = config.union_target_config(dim, heads, kv_heads)
+    queries = config.group_size(tokens * config.target_shares(tokens), tiles.rows // tiles.members)
     inputs = {"q": view_of(q), "k": view_of(k), "lse_ptr": lse.contiguous()}
     result = lse.new_empty(indices.shape)
     for listed, union in unions(indices, key_ranges, keys, queries, tiles.keys, for_target=True):
         capacity = union.keys.shape[1]
-        for part in config.slabs(len(listed), 4 * capacity, queries):
+        # At 128k keys, the usual scratch would hold too few queries to fill the GPU.
+        for part in config.slabs(len(listed), 4 * capacity, queries, wanted=result.nbytes):
             slab, groups = listed[part.start : part.stop], ceil_div(len(part), queries)
             mass, shares = lse.new_empty(len(slab), capacity), config.target_shares(groups)
             union_mass_kernel[(groups * shares,)](
@@ -134,7 +144,6 @@ def target(
                 heads=heads,
                 kv_heads=kv_heads,
                 scoring=for_kernel(scoring),
-                MEMBERS=members,
                 DIM=dim,
                 TILES=tiles,
                 num_warps=tiles.warps,
