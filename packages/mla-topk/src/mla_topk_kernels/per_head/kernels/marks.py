@@ -89,9 +89,14 @@ def mark_kernel(
         tl.debug_barrier()
 
 
+def words_for(keys: int) -> int:
+    """The 32-bit words in one query's marks, which cover whole tiles of keys."""
+    return ceil_div(keys, config.SLAB_UNIT) * config.SLAB_UNIT // 32
+
+
 def mark(indices: Tensor, key_ranges: Tensor, queries: range, keys: range, check: bool) -> Tensor:
-    """Return int32 `[queries, keys / 32]`, for whole tiles of keys. `check` refuses repeats."""
-    words = ceil_div(len(keys), config.SLAB_UNIT) * config.SLAB_UNIT // 32
+    """Return int32 `[queries, words_for(keys)]`. `check` refuses repeats."""
+    words = words_for(len(keys))
     bits = key_ranges.new_empty(len(queries), words)
     mark_kernel[(len(queries),)](
         indices_ptr=indices,

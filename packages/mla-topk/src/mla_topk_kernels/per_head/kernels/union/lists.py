@@ -22,7 +22,7 @@ from torch import Tensor
 from ...._shared.runtime.sizes import ceil_div
 from ...._shared.tile_ops import LARGEST_TILE
 from .. import config
-from ..marks import mark
+from ..marks import mark, words_for
 from ..primitives import adjacent_slots, load_range
 
 _QUERIES, _WORDS = tl.constexpr(16), tl.constexpr(128)  # whose marks `unite` reads at once
@@ -153,10 +153,9 @@ def unions(
     """
     indices, key_ranges = adjacent_slots(indices), key_ranges.contiguous()
     capacity = ceil_div(min(keys, queries * indices.shape[1]), step) * step
-    width = ceil_div(keys, config.SLAB_UNIT) * config.SLAB_UNIT
-    words = width // 32 if for_target else queries * (capacity // step) * 4
+    words = words_for(keys) if for_target else queries * (capacity // step) * 4
     word = torch.int64 if for_target else torch.int32
-    each = (4 * capacity + word.itemsize * words) // queries + width // 8
+    each = (4 * capacity + word.itemsize * words) // queries + 4 * words_for(keys)
     slabs = list(config.slabs(len(indices), each, queries))
     groups = ceil_div(len(slabs[0]), queries)
     counts = key_ranges.new_empty(groups, dtype=torch.int32)
