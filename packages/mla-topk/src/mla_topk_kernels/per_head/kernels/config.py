@@ -16,7 +16,7 @@ SCRATCH_BYTES = 512 * 2**20  # for one slab's mask, or its probabilities
 SLAB_UNIT = 128  # every tile's rows divide this
 RUN = 2048  # the slots or tiles that the kernels around the loops read at once
 MARK_WINDOW = 2**17  # the keys whose marks a program holds in shared memory
-PICK_WARPS = 16  # with four slots each, threads are small enough to fill a multiprocessor
+PICK_WARPS = 16  # four slots a thread take few enough registers for full occupancy
 CROWDED = 0.85  # the share of the visible keys from which the masked kernels are the faster
 CROWDED_RUN = 512  # the queries that are judged together, so that few tiles get both kernels
 _ENOUGH_PROGRAMS = 128  # to fill a GPU
@@ -121,7 +121,10 @@ def target_config(dim: int) -> TargetConfig:
 
 
 def _members(ratio: int, most: int = 16) -> int:
-    """The most heads at once that pad a KV head's own by no more than one head, or a sixth."""
+    """How many of a KV head's `ratio` query heads share one product.
+
+    It is the largest power of two that pads them by at most one head, or a sixth if that is more.
+    """
     members = min(power_of_two(ratio, 1), most)
     while -ratio % members > max(1, ratio // 6):
         members //= 2
@@ -145,12 +148,13 @@ def union_target_config(dim: int, heads: int, kv_heads: int) -> TargetConfig:
             base, rows=rows, stages=stages, members=_members(ratio), prefetches="channels"
         )
     members = math.gcd(ratio, 4 if few_heads else 8)
-    # Three or more uses of the keys gain more than a pipeline. Seven are better padded to eight.
+    # If three or more products can share one load of a tile of keys, that gains more than
+    # prefetching does. Seven heads are faster as one product, padded to eight.
     if dim > 96 and ratio // members in (3, 4, 5, 6, 8):
         return replace(base, channels=128, stages=1, members=members, reuse=ratio // members)
     members = _members(ratio, 8 if few_heads else 16)
     # Loading the next tile early needs room for storing this one, which shrinks with `members`.
-    # A tile of few KV heads ends soonest, and gains the most.
+    # It gains most with few KV heads, since a tile then takes few steps.
     early = dim <= 64 or members > 8 or (dim > 96 and members >= 4 and kv_heads <= 4)
     prefetches = "tiles" if early else "heads"
     channels = 32 if -dim % 64 >= 32 else 64
